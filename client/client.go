@@ -1,0 +1,97 @@
+// Package client drives a DeltaBox daemon: it makes sandboxes, runs commands in them, and
+// checkpoints and rolls them back. A Client and its Sandboxes are safe for concurrent use.
+package client
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"net"
+	"net/http"
+	"path/filepath"
+
+	"connectrpc.com/connect"
+
+	v1 "github.com/deltabox/deltabox/api/deltabox/v1"
+	"github.com/deltabox/deltabox/api/deltabox/v1/deltaboxv1connect"
+	"github.com/deltabox/deltabox/internal/home"
+)
+
+// Home returns the state directory: $DELTABOX_HOME made absolute, or /var/lib/deltabox.
+func Home() string { return home.Dir() }
+
+// Options configures Connect. The zero value suits most programs.
+type Options struct {
+	// Home is the daemon's state directory. Empty means Home().
+	Home string
+	// Binary is the deltabox program that runs the daemon. Empty means the one on PATH.
+	Binary string
+	// NoStart makes Connect fail with ErrNoDaemon where it would start a daemon.
+	NoStart bool
+	// Notice gets a line for each file that a copy leaves out, such as a socket.
+	Notice func(line string)
+}
+
+// Client is a connection to one daemon.
+type Client struct {
+	home      string
+	notice    func(string)
+	started   bool
+	transport *http.Transport
+	api       deltaboxv1connect.DeltaBoxServiceClient
+}
+
+// Connect reaches the daemon, and starts it if none runs. The daemon outlives the caller.
+func Connect(ctx context.Context, options Options) (*Client, error) {
+	if options.Home == "" {
+		options.Home = Home()
+	}
+	dir, err := filepath.Abs(options.Home)
+	if err != nil {
+		return nil, err
+	}
+	c := &Client{home: dir, notice: options.Notice}
+	if c.notice == nil {
+		c.notice = func(string) {}
+	}
+	err = c.probe(ctx)
+	if errors.Is(err, ErrNoDaemon) && !options.NoStart {
+		err = c.startDaemon(ctx, cmp.Or(options.Binary, "deltabox"))
+	}
+	if err != nil {
+		return nil, err
+	}
+	c.transport = &http.Transport{
+		DialContext:         func(ctx context.Context, _, _ string) (net.Conn, error) { return c.dial(ctx) },
+		DisableCompression:  true,
+		MaxIdleConnsPerHost: 64,
+	}
+	c.api = deltaboxv1connect.NewDeltaBoxServiceClient(&http.Client{Transport: c.transport}, "http://deltabox",
+		connect.WithAcceptCompression("gzip", nil, nil))
+	return c, nil
+}
+
+// Close drops idle connections. The daemon and its sandboxes go on.
+func (c *Client) Close() { c.transport.CloseIdleConnections() }
+
+// StartedDaemon reports whether Connect had to start the daemon.
+func (c *Client) StartedDaemon() bool { return c.started }
+
+// Status describes the daemon.
+func (c *Client) Status(ctx context.Context) (*v1.StatusResponse, error) {
+	response, err := c.api.Status(ctx, &v1.StatusRequest{})
+	return response, translate(err)
+}
+
+// List describes every sandbox.
+func (c *Client) List(ctx context.Context) ([]*v1.Sandbox, error) {
+	response, err := c.api.List(ctx, &v1.ListRequest{})
+	return response.GetSandboxes(), translate(err)
+}
+
+// Diff compares two states of one sandbox, each a checkpoint id, BOX:LABEL, or BOX for the present.
+// With to empty, from is compared with the present. patch asks for unified diffs of text files.
+func (c *Client) Diff(ctx context.Context, from, to string, patch bool) (*v1.DiffResponse, error) {
+	response, err := c.api.Diff(ctx, &v1.DiffRequest{From: from, To: to, Patch: patch})
+	return response, translate(err)
+}

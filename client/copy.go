@@ -1,0 +1,91 @@
+package client
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"io"
+
+	"connectrpc.com/connect"
+
+	v1 "github.com/deltabox/deltabox/api/deltabox/v1"
+	"github.com/deltabox/deltabox/internal/archive"
+)
+
+const chunkSize = 256 << 10
+
+// CopyIn copies the host's source to target in the sandbox, as `cp -a` would: a source that ends in
+// "/." gives a directory's contents. Missing parents are made. The sandbox's root owns the result.
+func (s *Sandbox) CopyIn(ctx context.Context, source, target string) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	stream, err := s.client.api.CopyIn(ctx)
+	if err != nil {
+		return translate(err)
+	}
+	sender := &tarSender{stream: stream, next: &v1.CopyInRequest{Sandbox: s.name, Path: target}}
+	chunks := bufio.NewWriterSize(sender, chunkSize)
+	if err = archive.Pack(chunks, source, s.client.notice); err == nil {
+		err = chunks.Flush()
+	}
+	// EOF means that the daemon has answered early, and its answer is the error.
+	if err != nil && !errors.Is(err, io.EOF) {
+		cancel()
+		_, _ = stream.CloseAndReceive()
+		return translate(err)
+	}
+	_, err = stream.CloseAndReceive()
+	return translate(err)
+}
+
+// CopyOut copies source in the sandbox to the host's target, by the same rules as CopyIn. The caller
+// owns the result, which has no setuid or setgid bits.
+func (s *Sandbox) CopyOut(ctx context.Context, source, target string) error {
+	ctx, cancel := context.WithCancel(ctx)
+	stream, err := s.client.api.CopyOut(ctx, &v1.CopyOutRequest{Sandbox: s.name, Path: source})
+	if err != nil {
+		cancel()
+		return translate(err)
+	}
+	defer stream.Close()
+	defer cancel()
+	receiver := &tarReceiver{stream: stream}
+	if err = archive.Unpack(receiver, target, s.client.notice); err == nil {
+		_, err = io.Copy(io.Discard, receiver)
+	}
+	return translate(err)
+}
+
+type tarSender struct {
+	stream *connect.ClientStreamForClientSimple[v1.CopyInRequest, v1.CopyInResponse]
+	next   *v1.CopyInRequest
+}
+
+func (s *tarSender) Write(data []byte) (int, error) {
+	s.next.Tar = data
+	if err := s.stream.Send(s.next); err != nil {
+		return 0, err
+	}
+	s.next.Reset()
+	return len(data), nil
+}
+
+type tarReceiver struct {
+	stream *connect.ServerStreamForClient[v1.CopyOutResponse]
+	unread []byte
+}
+
+func (r *tarReceiver) Read(data []byte) (int, error) {
+	for len(r.unread) == 0 {
+		if !r.stream.Receive() {
+			if err := r.stream.Err(); err != nil {
+				return 0, err
+			}
+			return 0, io.EOF
+		}
+		r.unread = r.stream.Msg().Tar
+	}
+	n := copy(data, r.unread)
+	r.unread = r.unread[n:]
+	return n, nil
+}
