@@ -1,0 +1,83 @@
+// Package kernel puts types on the system calls that golang.org/x/sys lacks.
+package kernel
+
+import (
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// PageSize is the size of a page on x86-64.
+const PageSize = 4096
+
+// Bytes returns the memory of v, which must hold no pointers.
+func Bytes[T any](v *T) []byte {
+	return unsafe.Slice((*byte)(unsafe.Pointer(v)), unsafe.Sizeof(*v))
+}
+
+// Ioctl makes a request whose argument is a pointer.
+func Ioctl[T any](fd int, request uint, arg *T) (int, error) {
+	n, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(fd), uintptr(request), uintptr(unsafe.Pointer(arg)))
+	return result(n, errno)
+}
+
+// OpenPeer opens the terminal side of a pseudoterminal's master.
+func OpenPeer(master, flags int) (int, error) {
+	fd, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(master), unix.TIOCGPTPEER, uintptr(flags|unix.O_NOCTTY|unix.O_CLOEXEC))
+	return result(fd, errno)
+}
+
+// Resource is something that two tasks can share, as kcmp(2) numbers it.
+type Resource uintptr
+
+// The resources that the engine compares.
+const (
+	openFile        Resource = 0
+	AddressSpace    Resource = 1
+	DescriptorTable Resource = 2
+	WorkingDir      Resource = 3
+)
+
+// Share reports whether two tasks use one instance of a resource.
+func Share(tid1, tid2 int, r Resource) (bool, error) {
+	return kcmp(tid1, tid2, r, 0, 0)
+}
+
+// SameOpenFile reports whether two descriptors refer to one open file description.
+func SameOpenFile(pid1, fd1, pid2, fd2 int) (bool, error) {
+	return kcmp(pid1, pid2, openFile, fd1, fd2)
+}
+
+func kcmp(tid1, tid2 int, r Resource, index1, index2 int) (bool, error) {
+	n, _, errno := unix.RawSyscall6(unix.SYS_KCMP, uintptr(tid1), uintptr(tid2), uintptr(r), uintptr(index1), uintptr(index2), 0)
+	order, err := result(n, errno)
+	return order == 0 && err == nil, err
+}
+
+// RobustList returns the address of a thread's robust futex list.
+func RobustList(tid int) (uint64, error) {
+	var head, size uint64
+	n, _, errno := unix.RawSyscall(unix.SYS_GET_ROBUST_LIST, uintptr(tid), uintptr(unsafe.Pointer(&head)), uintptr(unsafe.Pointer(&size)))
+	_, err := result(n, errno)
+	return head, err
+}
+
+// SetThreadOwner changes the effective user of the calling thread alone, and keeps its capabilities.
+// The thread must be locked to a goroutine that ends without unlocking it.
+func SetThreadOwner(uid uint32) error {
+	const noSetuidFixup = 1 << 2
+	if err := unix.Prctl(unix.PR_SET_SECUREBITS, noSetuidFixup, 0, 0, 0); err != nil {
+		return err
+	}
+	const unchanged = ^uintptr(0)
+	n, _, errno := unix.RawSyscall(unix.SYS_SETRESUID, unchanged, uintptr(uid), unchanged)
+	_, err := result(n, errno)
+	return err
+}
+
+func result(n uintptr, errno unix.Errno) (int, error) {
+	if errno != 0 {
+		return -1, errno
+	}
+	return int(n), nil
+}

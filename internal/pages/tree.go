@@ -1,0 +1,156 @@
+// Package pages stores the memory of checkpoints.
+//
+// A slot is a page of the append-only Store. A Tree maps a process's page addresses to slots; trees
+// are immutable and share what they have in common, so comparing two costs only what differs.
+package pages
+
+import (
+	"math"
+	"sync/atomic"
+
+	"github.com/deltabox/deltabox/internal/kernel"
+)
+
+// Slot is a page's place in the store.
+type Slot uint32
+
+const (
+	// Absent is a page that reads as its mapping's default: zeros, or the mapped file.
+	Absent Slot = 0
+	// Unknown is a live page whose content is in no slot.
+	Unknown Slot = math.MaxUint32
+)
+
+// Run is a range of addresses held in consecutive slots, or all Absent, or all Unknown.
+type Run struct {
+	Start, End uint64
+	Slot       Slot
+}
+
+// Pages returns the run's length.
+func (r Run) Pages() int { return int((r.End - r.Start) / kernel.PageSize) }
+
+// at returns the slot of an address in the run.
+func (r Run) at(addr uint64) Slot {
+	if r.Slot == Absent || r.Slot == Unknown {
+		return r.Slot
+	}
+	return r.Slot + Slot((addr-r.Start)/kernel.PageSize)
+}
+
+const (
+	fanBits = 6
+	fan     = 1 << fanBits
+	// rootSpan is the address space under a root: six levels over a page.
+	rootSpan = kernel.PageSize << (6 * fanBits)
+	leafSpan = kernel.PageSize << fanBits
+)
+
+// node is a leaf with slots or a branch with children. A nil node has no pages.
+type node struct {
+	edit     uint64 // the call of With that made it, and may still change it
+	slots    *[fan]Slot
+	children *[fan]*node
+}
+
+var edits atomic.Uint64
+
+// Tree is the memory of one process. The zero Tree has no pages.
+type Tree struct{ root *node }
+
+// With returns the tree with runs applied in order.
+func (t Tree) With(runs []Run) Tree {
+	edit := edits.Add(1)
+	for _, r := range runs {
+		t.root = t.root.set(edit, 0, rootSpan, r)
+	}
+	return t
+}
+
+func (n *node) set(edit, base, span uint64, r Run) *node {
+	start, end := max(r.Start, base), min(r.End, base+span)
+	if start >= end {
+		return n
+	}
+	if r.Slot == Absent && (n == nil || end-start == span) {
+		return nil
+	}
+	if span == leafSpan {
+		for addr := start; addr < end; addr += kernel.PageSize {
+			if i, slot := (addr-base)/kernel.PageSize, r.at(addr); n.slot(i) != slot {
+				n = n.writable(edit, span)
+				n.slots[i] = slot
+			}
+		}
+		return n
+	}
+	part := span / fan
+	for i := (start - base) / part; i <= (end-1-base)/part; i++ {
+		if child := n.child(i).set(edit, base+i*part, part, r); child != n.child(i) {
+			n = n.writable(edit, span)
+			n.children[i] = child
+		}
+	}
+	return n
+}
+
+func (n *node) writable(edit, span uint64) *node {
+	switch {
+	case n != nil && n.edit == edit:
+		return n
+	case n == nil && span == leafSpan:
+		return &node{edit: edit, slots: new([fan]Slot)}
+	case n == nil:
+		return &node{edit: edit, children: new([fan]*node)}
+	case span == leafSpan:
+		return &node{edit: edit, slots: new(*n.slots)}
+	}
+	return &node{edit: edit, children: new(*n.children)}
+}
+
+func (n *node) slot(i uint64) Slot {
+	if n == nil {
+		return Absent
+	}
+	return n.slots[i]
+}
+
+func (n *node) child(i uint64) *node {
+	if n == nil {
+		return nil
+	}
+	return n.children[i]
+}
+
+// Changes returns, in order, the runs that turn t into target.
+func (t Tree) Changes(target Tree) []Run {
+	return changes(nil, t.root, target.root, 0, rootSpan, Run{End: rootSpan})
+}
+
+// Runs returns the pages that the tree holds from start to end.
+func (t Tree) Runs(start, end uint64) []Run {
+	return changes(nil, nil, t.root, 0, rootSpan, Run{Start: start, End: end})
+}
+
+func changes(runs []Run, from, to *node, base, span uint64, within Run) []Run {
+	start, end := max(within.Start, base), min(within.End, base+span)
+	if from == to || start >= end {
+		return runs
+	}
+	part := span / fan
+	for i := (start - base) / part; i <= (end-1-base)/part; i++ {
+		addr := base + i*part
+		if span != leafSpan {
+			if from.child(i) != to.child(i) {
+				runs = changes(runs, from.child(i), to.child(i), addr, part, within)
+			}
+		} else if slot := to.slot(i); slot != from.slot(i) {
+			if last := len(runs) - 1; last >= 0 && runs[last].End == addr && runs[last].at(addr) == slot {
+				runs[last].End += part
+			} else {
+				runs = append(runs, Run{addr, addr + part, slot})
+			}
+		}
+	}
+	return runs
+}

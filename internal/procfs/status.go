@@ -1,0 +1,158 @@
+package procfs
+
+import (
+	"fmt"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// Status is a thread's /proc/PID/task/TID/status. User and group ids are the host's.
+type Status struct {
+	State          byte
+	Parent, Tracer int // host pids
+	// Tid, Group and Session are as the innermost pid namespace sees them.
+	Tid, Group, Session int32
+	Threads             int
+	Umask               uint32
+	UID, GID            [4]uint32 // real, effective, saved, file system
+	Groups              []uint32
+
+	Inheritable, Permitted, Effective, Bounding, Ambient uint64
+
+	NoNewPrivs     bool
+	SeccompFilters int
+}
+
+// Status reads the status of one of the process's threads.
+func (p Process) Status(tid int) (s Status, err error) {
+	text, err := p.Read("task/" + strconv.Itoa(tid) + "/status")
+	for key, value := range fields(text) {
+		switch key {
+		case "State":
+			s.State = value[0]
+		case "PPid":
+			s.Parent = int(number(value, 10))
+		case "TracerPid":
+			s.Tracer = int(number(value, 10))
+		case "NSpid":
+			s.Tid = innermost(value)
+		case "NSpgid":
+			s.Group = innermost(value)
+		case "NSsid":
+			s.Session = innermost(value)
+		case "Threads":
+			s.Threads = int(number(value, 10))
+		case "Umask":
+			s.Umask = uint32(number(value, 8))
+		case "Uid":
+			copy(s.UID[:], ids(value))
+		case "Gid":
+			copy(s.GID[:], ids(value))
+		case "Groups":
+			s.Groups = ids(value)
+		case "CapInh":
+			s.Inheritable = number(value, 16)
+		case "CapPrm":
+			s.Permitted = number(value, 16)
+		case "CapEff":
+			s.Effective = number(value, 16)
+		case "CapBnd":
+			s.Bounding = number(value, 16)
+		case "CapAmb":
+			s.Ambient = number(value, 16)
+		case "NoNewPrivs":
+			s.NoNewPrivs = value == "1"
+		case "Seccomp_filters":
+			s.SeccompFilters = int(number(value, 10))
+		}
+	}
+	return s, err
+}
+
+func innermost(list string) int32 {
+	return int32(number(list[strings.LastIndexByte(list, '\t')+1:], 10))
+}
+
+func ids(list string) (all []uint32) {
+	for id := range strings.FieldsSeq(list) {
+		all = append(all, uint32(number(id, 10)))
+	}
+	return all
+}
+
+// Layout is where the kernel believes the parts of a process to be, in the order of struct prctl_mm_map.
+type Layout struct {
+	StartCode, EndCode, StartData, EndData uint64
+	StartBrk, Brk, StartStack              uint64
+	ArgStart, ArgEnd, EnvStart, EnvEnd     uint64
+}
+
+// Stat is /proc/PID/stat.
+type Stat struct {
+	Name       string
+	Terminal   uint64 // the controlling terminal's device number, or 0
+	ExitSignal int32
+	ExitStatus unix.WaitStatus
+	Layout     Layout // without Brk, which only the process can tell
+}
+
+// Stat reads the process's stat.
+func (p Process) Stat() (Stat, error) {
+	text, err := p.Read("stat")
+	if err != nil {
+		return Stat{}, err
+	}
+	open, closing := strings.IndexByte(text, '('), strings.LastIndexByte(text, ')')
+	after := strings.Fields(text[closing+1:])
+	if open < 0 || len(after) < 50 {
+		return Stat{}, fmt.Errorf("%s: %w", p.Path("stat"), unix.ESRCH)
+	}
+	field := func(n int) uint64 { return number(after[n-3], 10) } // numbered as in proc_pid_stat(5)
+	return Stat{
+		Name: text[open+1 : closing], Terminal: field(7), ExitSignal: int32(field(38)), ExitStatus: unix.WaitStatus(field(52)),
+		Layout: Layout{
+			StartCode: field(26), EndCode: field(27), StartStack: field(28), StartData: field(45), EndData: field(46),
+			StartBrk: field(47), ArgStart: field(48), ArgEnd: field(49), EnvStart: field(50), EnvEnd: field(51),
+		},
+	}, nil
+}
+
+// DescriptorInfo is /proc/PID/fdinfo/FD.
+type DescriptorInfo struct {
+	Offset  int64
+	Flags   int // with O_CLOEXEC
+	MountID uint64
+	Inode   uint64
+	Locked  bool // a lock or lease is held through it
+}
+
+// DescriptorInfo describes an open descriptor.
+func (p Process) DescriptorInfo(fd int) (info DescriptorInfo, err error) {
+	text, err := p.Read("fdinfo/" + strconv.Itoa(fd))
+	for key, value := range fields(text) {
+		switch key {
+		case "pos":
+			info.Offset = int64(number(value, 10))
+		case "flags":
+			info.Flags = int(number(value, 8))
+		case "mnt_id":
+			info.MountID = number(value, 10)
+		case "ino":
+			info.Inode = number(value, 10)
+		case "lock":
+			info.Locked = true
+		}
+	}
+	return info, err
+}
+
+// LockLimit returns the soft RLIMIT_LOCKS, or 0 if there is none. Unlike prlimit(2), this needs no
+// capability over the process.
+func (p Process) LockLimit() (uint64, error) {
+	text, err := p.Read("limits")
+	_, rest, _ := strings.Cut(text, "Max file locks")
+	soft, _, _ := strings.Cut(strings.TrimLeft(rest, " "), " ")
+	return number(soft, 10), err
+}

@@ -1,0 +1,171 @@
+// Package ptrace stops threads, runs system calls in them, and resumes them.
+//
+// The kernel ties a tracee to the thread that attached to it, so everything here happens inside
+// Trace, on the goroutine that it provides. Tracees are attached only that long, which leaves
+// debuggers free to work between operations.
+package ptrace
+
+import (
+	"errors"
+	"fmt"
+	"runtime"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// ErrGone means that a thread exited or was killed while it was attached.
+var ErrGone = errors.New("the process has ended")
+
+// The main thread cannot exit, and /proc/self describes it, so it must never be a tracer or enter a sandbox.
+func init() { runtime.LockOSThread() }
+
+// Tracer is the set of threads attached during one Trace.
+type Tracer struct {
+	threads map[int]*Thread
+}
+
+// Trace calls f, then resumes every thread that it left attached.
+func Trace(f func(*Tracer) error) error {
+	done := make(chan error, 1)
+	go func() {
+		runtime.LockOSThread()
+		tr := &Tracer{threads: map[int]*Thread{}}
+		err := f(tr)
+		if tr.resumeAll() {
+			runtime.UnlockOSThread()
+			done <- err
+			return
+		}
+		// Only a stopped thread can be detached. The rest are freed when their tracer ends, as it does
+		// with a goroutine that stays locked.
+		self := unix.Gettid()
+		go func() {
+			for deadline := time.Now().Add(time.Second); unix.Tgkill(unix.Getpid(), self, 0) == nil && time.Now().Before(deadline); {
+				time.Sleep(100 * time.Microsecond)
+			}
+			done <- err
+		}()
+	}()
+	return <-done
+}
+
+func (tr *Tracer) resumeAll() (all bool) {
+	all = true
+	for _, t := range tr.threads {
+		if t.Resume() != nil {
+			all = false
+		}
+	}
+	return all
+}
+
+// Attach asks a thread to stop. AwaitStops waits for it.
+func (tr *Tracer) Attach(pid, tid int) (*Thread, error) {
+	if err := request(unix.PTRACE_SEIZE, tid, 0, unix.PTRACE_O_TRACEEXEC); err != nil {
+		return nil, fmt.Errorf("attach to thread %d: %w", tid, err)
+	}
+	t := tr.thread(tid)
+	t.Pid = pid
+	// This fails only for a thread that has just died, which AwaitStops then sees.
+	_ = unix.PtraceInterrupt(tid)
+	return t, nil
+}
+
+// Attached returns a thread that is attached and alive, or nil.
+func (tr *Tracer) Attached(tid int) *Thread { return tr.threads[tid] }
+
+// AwaitStops returns once every attached thread has stopped or ended. At the deadline it returns one
+// that has done neither, as happens in an uninterruptible wait.
+func (tr *Tracer) AwaitStops(deadline time.Time) (stuck *Thread, err error) {
+	for _, t := range tr.threads {
+		for start := time.Now(); !t.stopped && !t.gone; {
+			if t.reported {
+				if err := t.settle(); err != nil && !errors.Is(err, unix.ESRCH) {
+					return nil, err
+				}
+				continue
+			}
+			if found, err := tr.collect(unix.WNOHANG); err != nil {
+				return nil, err
+			} else if found {
+				continue
+			}
+			if time.Now().After(deadline) {
+				return t, nil
+			}
+			pause(time.Since(start))
+		}
+	}
+	return nil, nil
+}
+
+// pause stands in for the timeout that wait4 lacks: it yields at first, and then sleeps.
+func pause(waited time.Duration) {
+	if waited < 300*time.Microsecond {
+		_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
+		return
+	}
+	_ = unix.Nanosleep(new(unix.NsecToTimespec(int64(min(waited/8, 2*time.Millisecond)))), nil)
+}
+
+// collect files one report from any tracee. Waiting for one thread alone would hang on a dead leader,
+// which is reported only after the rest of its group.
+func (tr *Tracer) collect(flags int) (bool, error) {
+	var status unix.WaitStatus
+	// Tracees match every filter, and these two flags keep the daemon's own children out.
+	tid, err := unix.Wait4(-1, &status, flags|unix.WCLONE|unix.WNOTHREAD, nil)
+	if errors.Is(err, unix.EINTR) || tid == 0 {
+		return false, nil
+	} else if err != nil {
+		return false, fmt.Errorf("wait for a stopped process: %w", err)
+	}
+	t := tr.thread(tid)
+	t.status, t.reported = status, true
+	if !status.Stopped() {
+		tr.forget(t)
+	}
+	return true, nil
+}
+
+func (tr *Tracer) thread(tid int) *Thread {
+	if tr.threads[tid] == nil {
+		tr.threads[tid] = &Thread{tracer: tr, Pid: tid, Tid: tid}
+	}
+	return tr.threads[tid]
+}
+
+func (tr *Tracer) forget(t *Thread) {
+	t.gone, t.stopped = true, false
+	delete(tr.threads, t.Tid)
+}
+
+// Kill ends attached processes, and returns once their parents can reap them.
+func (tr *Tracer) Kill(pids ...int) error {
+	doomed := map[int]bool{}
+	for _, pid := range pids {
+		// An attached process keeps its pid until we have waited for it, so this cannot hit another.
+		if tr.threads[pid] == nil {
+			continue
+		}
+		if err := unix.Kill(pid, unix.SIGKILL); err != nil {
+			return fmt.Errorf("kill process %d: %w", pid, err)
+		}
+		doomed[pid] = true
+	}
+	for _, t := range tr.threads {
+		for doomed[t.Pid] && !t.gone {
+			if _, err := tr.collect(0); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func request(op, tid int, addr, data uintptr) error {
+	if _, _, errno := unix.RawSyscall6(unix.SYS_PTRACE, uintptr(op), uintptr(tid), addr, data, 0, 0); errno != 0 {
+		return errno
+	}
+	return nil
+}
