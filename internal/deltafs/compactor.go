@@ -1,0 +1,212 @@
+package deltafs
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"os"
+	"slices"
+	"sync"
+	"time"
+)
+
+const (
+	mergeFrom    = 8   // shorter stacks are left alone
+	shortestRun  = 4   // fewer layers are not worth a merge
+	pushBackFrom = 32  // from this depth a freeze waits for a merge in progress
+	maxLayers    = 496 // the kernel's 500, less the skeleton, the base and a spare's empty layer
+	// With two, small layers are still merged while a large merge runs.
+	concurrentMerges = 2
+	mergeRetryDelay  = time.Second
+	// unadoptedMark lies in a merged layer for as long as no checkpoint can name it.
+	unadoptedMark = "@unadopted"
+)
+
+// compactor merges layers in the background, so that live stacks stay short.
+type compactor struct {
+	volume *Volume
+	ctx    context.Context
+	cancel context.CancelFunc
+
+	mu       sync.Mutex
+	finished sync.Cond                 // a merge has ended
+	merged   map[string][]*mergedLayer // by the newest layer of the run
+	marked   map[string]bool           // merged layers that bear unadoptedMark
+	busy     map[string]bool           // layers that are being merged
+	running  int
+	failure  error
+	failedAt time.Time
+}
+
+type mergedLayer struct {
+	id  string
+	run Layers
+}
+
+func newCompactor(v *Volume) *compactor {
+	c := &compactor{volume: v, merged: map[string][]*mergedLayer{}, marked: map[string]bool{}, busy: map[string]bool{}}
+	c.ctx, c.cancel = context.WithCancel(context.Background())
+	c.finished.L = &c.mu
+	return c
+}
+
+// shorten returns the same state, with finished merges in place of their runs.
+func (c *compactor) shorten(layers Layers) Layers {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.shortenLocked(layers)
+}
+
+func (c *compactor) shortenLocked(layers Layers) Layers {
+	// Oldest first, since a run may contain the result of an earlier merge.
+	for i := len(layers) - 1; i >= 0; i-- {
+		for _, m := range slices.Backward(c.merged[layers[i]]) {
+			if end := i + len(m.run); end <= len(layers) && slices.Equal(layers[i:end], m.run) {
+				layers = slices.Concat(layers[:i], Layers{m.id}, layers[end:])
+				i++
+				break
+			}
+		}
+	}
+	return layers
+}
+
+// catchUp is shorten, but waits for merges while the stack is too deep.
+func (c *compactor) catchUp(layers Layers) Layers {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for {
+		layers = c.shortenLocked(layers)
+		if len(layers) < pushBackFrom || c.running == 0 {
+			return layers
+		}
+		c.finished.Wait()
+	}
+}
+
+// adopt makes the merged layers among these outlive the daemon.
+func (c *compactor) adopt(layers Layers) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, id := range layers {
+		if c.marked[id] {
+			if err := os.Remove(c.volume.path(layersDir, id, unadoptedMark)); err != nil {
+				return err
+			}
+			delete(c.marked, id)
+		}
+	}
+	return nil
+}
+
+// consider starts a merge if the stack needs one.
+func (c *compactor) consider(layers Layers) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	layers = c.shortenLocked(layers)
+	if len(layers) < mergeFrom || c.running == concurrentMerges || time.Since(c.failedAt) < mergeRetryDelay {
+		return
+	}
+	c.running++
+	go func() {
+		err := c.mergeOneRun(layers)
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		if err != nil {
+			c.failure, c.failedAt = err, time.Now()
+		}
+		c.running--
+		c.finished.Broadcast()
+	}()
+}
+
+func (c *compactor) mergeOneRun(layers Layers) error {
+	costs := map[string]uint64{}
+	for _, id := range layers {
+		s, err := c.volume.surveyLayer(id)
+		if err != nil {
+			return err
+		}
+		costs[id] = c.cost(s)
+	}
+	start, end := c.claimRun(layers, costs)
+	if start == end {
+		return nil
+	}
+	run := layers[start:end]
+	id, err := c.volume.writeLayer(c.ctx, c.volume.stackPaths(layers[start:]), len(run), unadoptedMark)
+
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, source := range run {
+		delete(c.busy, source)
+	}
+	if err == nil {
+		c.merged[run[0]] = append(c.merged[run[0]], &mergedLayer{id, run})
+		c.marked[id], c.failure = true, nil
+	}
+	return err
+}
+
+// cost estimates the work of merging a layer, in units of one small file.
+func (c *compactor) cost(s *survey) uint64 {
+	const anyLayer = 8
+	bytesPerUnit := uint64(64 << 10)
+	if c.volume.store.Reflinks() {
+		bytesPerUnit = 16 << 20
+	}
+	return anyLayer + s.dirs + s.files + s.bytes/bytesPerUnit
+}
+
+// claimRun picks the newest run that is worth merging, and marks it busy. A layer joins a run only
+// if it costs little more than the newer ones together, so large layers are rarely copied again.
+func (c *compactor) claimRun(layers Layers, costs map[string]uint64) (start, end int) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if len(c.shortenLocked(layers)) < len(layers) {
+		return 0, 0
+	}
+	if firstBusy := slices.IndexFunc(layers, func(id string) bool { return c.busy[id] }); firstBusy >= 0 {
+		if layers = layers[:firstBusy]; len(layers) < mergeFrom {
+			return 0, 0
+		}
+	}
+	for start = range layers {
+		total := costs[layers[start]]
+		for end = start + 1; end < len(layers) && costs[layers[end]] <= total+total/2; end++ {
+			total += costs[layers[end]]
+		}
+		if end-start >= shortestRun {
+			for _, id := range layers[start:end] {
+				c.busy[id] = true
+			}
+			return start, end
+		}
+	}
+	return 0, 0
+}
+
+// tooDeep explains why a stack has reached maxLayers.
+func (c *compactor) tooDeep() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.failure != nil {
+		return fmt.Errorf("%d layers are the kernel's limit, and merging them failed: %w", maxLayers, c.failure)
+	}
+	return fmt.Errorf("%d layers are the kernel's limit, and merging them would disturb a process that is "+
+		"midway through reading a directory; let it finish or end it", maxLayers)
+}
+
+// stop cancels the merges in progress and deletes the results that were never adopted.
+func (c *compactor) stop() (err error) {
+	c.cancel()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for c.running > 0 {
+		c.finished.Wait()
+	}
+	for id := range c.marked {
+		err = cmp.Or(err, os.RemoveAll(c.volume.path(layersDir, id)))
+	}
+	return err
+}

@@ -1,0 +1,28 @@
+// Package deltafs checkpoints and rolls back a sandbox's files by restacking overlayfs layers.
+//
+// # Glossary
+//
+//   - The store is the file system that holds every sandbox's files.
+//   - A volume is one sandbox's part of the store.
+//   - The base is the host directory at the bottom of every stack, read-only and idmapped.
+//   - The skeleton lies on the base. It holds the guest's root and redirects into the base.
+//   - A layer is an immutable directory in overlayfs format. [Layers] name a state of the files.
+//   - The upper directory is the writable layer of a mount.
+//   - A switch replaces the mount: a freeze first turns the upper directory into a layer, and a
+//     restore discards it.
+//   - A spare is a mount made ahead of the switch that needs it.
+//   - A held file is one that a guest has open. It is carried into the next upper directory,
+//     which keeps its inode number.
+//   - An alias is one name of a file that has hard links.
+//   - A merged layer stands in for a run of adjacent layers, once a freeze adopts it.
+//
+// # Rules
+//
+// The caller is real root in a private mount namespace. It runs one switch at a time on a volume,
+// and keeps the guests stopped whenever the live files are read or switched.
+//
+// Guests choose every name beneath their root, so those are resolved relative to a directory
+// descriptor and never through a symbolic link.
+//
+// Lock order: Volume.mu, then compactor.mu, then surveys.mu.
+package deltafs

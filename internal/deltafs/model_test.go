@@ -1,0 +1,300 @@
+package deltafs
+
+import (
+	"flag"
+	"fmt"
+	"hash/crc32"
+	"io/fs"
+	"maps"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+
+	"golang.org/x/sys/unix"
+)
+
+var (
+	modelSeed  = flag.Uint64("seed", 1, "seed of TestModel")
+	modelSteps = flag.Int("steps", 1500, "steps of TestModel")
+)
+
+// file is all that is compared of one path.
+type file struct {
+	content string // what counts for Diff
+	links   string // the link count and the first alias
+}
+
+type tree map[string]file
+
+// readTree reads the directories in which the model plays, and their mtimes.
+func readTree(tb testing.TB, root string) (tree, map[string]int64) {
+	tb.Helper()
+	files, mtimes, firstAlias := tree{}, map[string]int64{}, map[uint64]string{}
+	check(tb, filepath.WalkDir(root+"/w", func(path string, d fs.DirEntry, err error) error {
+		if err != nil {
+			return err
+		}
+		var stat unix.Stat_t
+		check(tb, unix.Lstat(path, &stat))
+		name, xattr := strings.TrimPrefix(path, root), make([]byte, 16)
+		n, _ := unix.Lgetxattr(path, "user.note", xattr)
+		f := file{content: fmt.Sprintf("%o %d %q", stat.Mode, stat.Uid, xattr[:max(n, 0)])}
+		switch d.Type() {
+		case fs.ModeDir:
+			name += "/"
+		case fs.ModeSymlink:
+			f.content += must(os.Readlink(path))
+		case 0:
+			f.content += fmt.Sprint(" ", stat.Size, crc32.ChecksumIEEE(must(os.ReadFile(path))))
+		}
+		if !d.IsDir() {
+			if firstAlias[stat.Ino] == "" {
+				firstAlias[stat.Ino] = name
+			}
+			f.links = fmt.Sprint(stat.Nlink, firstAlias[stat.Ino])
+		}
+		files[name], mtimes[name] = f, stat.Mtim.Nano()
+		return nil
+	}))
+	return files, mtimes
+}
+
+// edit changes the tree beneath a root.
+type edit func(root string) error
+
+type modelCheckpoint struct {
+	layers  Layers
+	history []edit
+	files   tree
+	mtimes  map[string]int64
+	inodes  map[string]uint64 // of the held files
+}
+
+// model applies the same edits to a volume and to a plain directory.
+type model struct {
+	*box
+	rand        *rand.Rand
+	plain       string
+	history     []edit
+	paths       []string
+	held        []string
+	checkpoints []modelCheckpoint
+	adoptions   int
+}
+
+const modelBase = `mkdir -p w/a/b w/c; echo 1 > w/a/d; echo 2 > w/a/b/e; ln w/a/d w/c/f; ln w/a/d w/a/b/f; ln -s a w/e`
+
+func TestModel(t *testing.T) {
+	onBothStores(t, func(t *testing.T, s *Store) {
+		m := &model{box: newBox(t, s, modelBase), rand: rand.New(rand.NewPCG(*modelSeed, 0)), plain: mountTmpfs(t, "")}
+		m.replay(nil)
+		m.record(nil)
+		for range *modelSteps {
+			m.step()
+		}
+		if m.adoptions < 3 {
+			t.Errorf("merged layers were adopted only %d times", m.adoptions)
+		}
+		t.Logf("%d checkpoints, %d adoptions, %d paths", len(m.checkpoints), m.adoptions, len(m.paths))
+	})
+}
+
+func (m *model) step() {
+	switch n := m.rand.IntN(200); {
+	case n < 150:
+		m.edit()
+	case n < 180:
+		m.checkpoint()
+	case n < 184:
+		m.rollBack()
+	case n < 188:
+		layers, _, err := m.Snapshot()
+		check(m.tb, err)
+		m.record(layers)
+	case n < 192:
+		w := must(m.Freeze(Hold{Open: m.held}))
+		check(m.tb, w.Abort())
+		m.compare()
+	case n < 193:
+		layers := m.checkpoint()
+		check(m.tb, m.Close())
+		m.Volume = must(m.store.Open(m.spec, layers))
+		m.compare()
+	default:
+		from := pick(m, m.checkpoints)
+		live, _ := readTree(m.tb, m.plain)
+		m.compareDiff(State{Layers: from.layers}, State{Live: true}, from.files, live)
+		to := pick(m, m.checkpoints)
+		m.compareDiff(State{Layers: from.layers}, State{Layers: to.layers}, from.files, to.files)
+	}
+}
+
+func pick[T any](m *model, from []T) T { return from[m.rand.IntN(len(from))] }
+
+// somePath returns an existing directory, or something else, if there is one.
+func (m *model) somePath(dir bool) string {
+	for range 100 {
+		if path := pick(m, m.paths); strings.HasSuffix(path, "/") == dir {
+			return strings.TrimSuffix(path, "/")
+		}
+	}
+	return "/w/none"
+}
+
+func (m *model) randomEdit() edit {
+	old, dir := m.somePath(false), m.somePath(true)
+	fresh := m.somePath(true) + "/" + string(rune('a'+m.rand.IntN(6)))
+	either, n := pick(m, []string{old, dir}), m.rand.IntN(1000)
+	put := func(path string, flags int) edit {
+		return func(root string) error {
+			f, err := os.OpenFile(root+path, flags|os.O_WRONLY|unix.O_NOFOLLOW|unix.O_NONBLOCK, 0o644)
+			if err == nil {
+				must(f.WriteString(strings.Repeat(fmt.Sprintln(n), 1+n/900*10000)))
+				err = f.Close()
+			}
+			return err
+		}
+	}
+	mkdir := func(root string) error { return unix.Mkdir(root+fresh, 0o755) }
+	return pick(m, []edit{
+		put(fresh, os.O_CREATE), put(fresh, os.O_CREATE), put(old, os.O_APPEND), put(old, os.O_TRUNC), mkdir, mkdir,
+		func(root string) error { return unix.Unlink(root + old) },
+		func(root string) error { return unix.Rename(root+old, root+fresh) },
+		func(root string) error { return unix.Rename(root+dir, root+fresh) },
+		func(root string) error { return unix.Rename(root+dir, root+fresh) },
+		func(root string) error { return unix.Link(root+old, root+fresh) },
+		func(root string) error { return unix.Link(root+old, root+fresh) },
+		func(root string) error { return unix.Symlink(fmt.Sprint("nowhere", n), root+fresh) },
+		func(root string) error { return unix.Mkfifo(root+fresh, 0o600) },
+		func(root string) error { return unix.Chmod(root+either, uint32(0o700+n%64)) },
+		func(root string) error { return unix.Lchown(root+either, testIDBase+n, -1) },
+		func(root string) error { return unix.Lsetxattr(root+either, "user.note", fmt.Append(nil, n), 0) },
+		func(root string) error {
+			if strings.Count(dir, "/") < 3 {
+				return nil
+			}
+			if err := os.RemoveAll(root + dir); err != nil || n%2 == 0 {
+				return err
+			}
+			return unix.Mkdir(root+dir, 0o750)
+		},
+	})
+}
+
+func (m *model) edit() {
+	e := m.randomEdit()
+	if got, want := e(m.at(".")), e(m.plain); (got == nil) != (want == nil) {
+		m.tb.Fatalf("an edit returned %v, want %v", got, want)
+	}
+	m.history = append(m.history, e)
+	m.listPaths()
+}
+
+func (m *model) listPaths() {
+	m.paths = nil
+	check(m.tb, filepath.WalkDir(m.plain+"/w", func(path string, d fs.DirEntry, err error) error {
+		if d.IsDir() {
+			path += "/"
+		}
+		m.paths = append(m.paths, strings.TrimPrefix(path, m.plain))
+		return err
+	}))
+}
+
+func (m *model) replay(history []edit) {
+	shell(m.tb, m.plain, fmt.Sprintf("rm -rf w; %s; chown -hR %[2]d:%[2]d w", modelBase, testIDBase))
+	for _, e := range history {
+		_ = e(m.plain) // an edit that failed then fails now
+	}
+	m.history = slices.Clip(history)
+	m.listPaths()
+}
+
+func (m *model) heldInodes(paths []string) map[string]uint64 {
+	inodes := map[string]uint64{}
+	for _, path := range paths {
+		if info, err := os.Lstat(m.at(path)); err == nil && info.Mode().IsRegular() {
+			inodes[path] = info.Sys().(*syscall.Stat_t).Ino
+		}
+	}
+	return inodes
+}
+
+func (m *model) checkpoint() Layers {
+	m.held = append(m.held[max(0, len(m.held)-3):], m.somePath(false))
+	inodes, depth := m.heldInodes(m.held), len(m.Layers())
+	_, mtimes := readTree(m.tb, m.at("."))
+	m.awaitMerges()
+	layers := m.freeze(m.held...)
+	if len(layers) <= depth {
+		m.adoptions++
+	}
+	m.record(layers).inodes = inodes
+	m.compareIdentity(mtimes, inodes)
+	return layers
+}
+
+func (m *model) record(layers Layers) *modelCheckpoint {
+	files, mtimes := m.compare()
+	m.checkpoints = append(m.checkpoints, modelCheckpoint{layers, slices.Clip(m.history), files, mtimes, nil})
+	return &m.checkpoints[len(m.checkpoints)-1]
+}
+
+// rollBack favours recent checkpoints, so that stacks grow deep enough to be merged.
+func (m *model) rollBack() {
+	target := pick(m, pick(m, [][]modelCheckpoint{m.checkpoints, m.checkpoints[len(m.checkpoints)*3/4:]}))
+	m.restore(target.layers)
+	m.replay(target.history)
+	m.compare()
+	m.compareIdentity(target.mtimes, target.inodes)
+}
+
+func (m *model) compare() (tree, map[string]int64) {
+	m.tb.Helper()
+	got, mtimes := readTree(m.tb, m.at("."))
+	want, _ := readTree(m.tb, m.plain)
+	for _, path := range slices.Concat(slices.Sorted(maps.Keys(want)), slices.Sorted(maps.Keys(got))) {
+		if got[path] != want[path] {
+			m.tb.Fatalf("%s is %q, want %q", path, got[path], want[path])
+		}
+	}
+	return want, mtimes
+}
+
+// compareIdentity checks, right after a switch, what the plain directory cannot tell.
+func (m *model) compareIdentity(mtimes map[string]int64, inodes map[string]uint64) {
+	m.tb.Helper()
+	if _, got := readTree(m.tb, m.at(".")); !maps.Equal(got, mtimes) {
+		m.tb.Fatalf("mtimes are %v, want %v", got, mtimes)
+	}
+	if got := m.heldInodes(slices.Collect(maps.Keys(inodes))); !maps.Equal(got, inodes) {
+		m.tb.Fatalf("held inodes are %v, want %v", got, inodes)
+	}
+	m.expectChanged(false)
+}
+
+func (m *model) compareDiff(from, to State, before, after tree) {
+	want, got := map[string]ChangeKind{}, map[string]ChangeKind{}
+	for path := range before {
+		if f, ok := after[path]; !ok {
+			want[path] = Deleted
+		} else if f.content != before[path].content {
+			want[path] = Modified
+		}
+	}
+	for path := range after {
+		if _, ok := before[path]; !ok {
+			want[path] = Added
+		}
+	}
+	for _, change := range must(m.Diff(from, to, false)) {
+		got[change.Path] = change.Kind
+	}
+	if !maps.Equal(got, want) {
+		m.tb.Fatalf("Diff is %v, want %v", got, want)
+	}
+}

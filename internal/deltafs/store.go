@@ -1,0 +1,232 @@
+package deltafs
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+
+	"golang.org/x/sys/unix"
+)
+
+// The entries of a store's directory.
+const (
+	formatFile = "format" // formatVersion and the backing, on one line
+	imageFile  = "store.xfs"
+	volumesDir = "volumes" // where the image is mounted, if there is one
+)
+
+const formatVersion = "deltafs 1"
+
+// backing is where a store keeps its volumes. It is chosen once.
+type backing string
+
+const (
+	inDirectory backing = "directory"
+	inImage     backing = "image"
+)
+
+// Store holds the volumes of all sandboxes. One process uses it at a time.
+type Store struct {
+	dir      string
+	backing  backing
+	reflinks bool
+	clock    ctimeClock
+	reserve  reserve
+
+	mu   sync.Mutex
+	open map[string]*Volume
+}
+
+// OpenStore opens the store in dir, or makes one. A new store uses dir itself if that has reflinks,
+// else an XFS image in it, and else dir with plain copies.
+func OpenStore(dir string) (*Store, error) {
+	s, err := openStore(dir)
+	if err != nil {
+		return nil, fmt.Errorf("open the store in %s: %w", dir, err)
+	}
+	return s, nil
+}
+
+func openStore(dir string) (_ *Store, err error) {
+	if err := os.MkdirAll(filepath.Join(dir, volumesDir), 0o700); err != nil {
+		return nil, err
+	}
+	s := &Store{open: map[string]*Volume{}}
+	if s.dir, err = realPath(dir); err != nil {
+		return nil, err
+	}
+	format, err := os.ReadFile(s.path(formatFile))
+	switch line := strings.TrimSpace(string(format)); {
+	case errors.Is(err, os.ErrNotExist):
+		err = s.format()
+	case err != nil:
+	case line == formatLine(inDirectory):
+		s.backing = inDirectory
+	case line == formatLine(inImage):
+		s.backing, err = inImage, mountImage(s.path(imageFile), s.path(volumesDir))
+	default:
+		err = fmt.Errorf("its format is %q, not %q; use the version that wrote it, or another DELTABOX_HOME", line, formatVersion)
+	}
+	if err != nil {
+		return nil, err
+	}
+	// Every layer would inherit a default ACL.
+	_ = unix.Removexattr(s.path(volumesDir), "system.posix_acl_default")
+	if s.clock, err = probeClock(s.path(volumesDir)); err != nil {
+		return nil, cmp.Or(err, s.Close())
+	}
+	s.reflinks = s.backing == inImage || hasReflinks(s.path(volumesDir))
+	s.renewReserve()
+	return s, nil
+}
+
+func formatLine(b backing) string { return formatVersion + " " + string(b) }
+
+// format chooses the backing of a new store, and leaves it mounted.
+func (s *Store) format() error {
+	s.backing = inDirectory
+	if !hasReflinks(s.path(volumesDir)) {
+		err := makeImage(s.path(imageFile))
+		if err == nil {
+			err = mountImage(s.path(imageFile), s.path(volumesDir))
+		}
+		if err == nil {
+			s.backing = inImage
+		} else if _ = os.Remove(s.path(imageFile)); !canHoldLayers(s.dir) {
+			return fmt.Errorf("overlayfs cannot write to its file system, and no XFS image can stand in (%w); "+
+				"put DELTABOX_HOME on ext4, XFS or Btrfs", err)
+		}
+	}
+	if err := writeDurably(s.path(formatFile), formatLine(s.backing)+"\n"); err != nil {
+		return cmp.Or(err, s.Close())
+	}
+	return nil
+}
+
+func writeDurably(path, content string) error {
+	f, err := os.OpenFile(path+".new", os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+	if err != nil {
+		return err
+	}
+	_, err = f.WriteString(content)
+	if err := cmp.Or(err, f.Sync(), f.Close()); err != nil {
+		return err
+	}
+	return os.Rename(f.Name(), path)
+}
+
+func fileSystemType(dir string) int64 {
+	var fs unix.Statfs_t
+	_ = unix.Statfs(dir, &fs) // a failure leaves no known type
+	return fs.Type
+}
+
+func canHoldLayers(dir string) bool {
+	unfit := []int64{
+		unix.OVERLAYFS_SUPER_MAGIC, unix.NFS_SUPER_MAGIC, unix.FUSE_SUPER_MAGIC, unix.V9FS_MAGIC,
+		unix.CIFS_SUPER_MAGIC, unix.SMB2_SUPER_MAGIC, unix.ECRYPTFS_SUPER_MAGIC, unix.RAMFS_MAGIC,
+	}
+	return !slices.Contains(unfit, fileSystemType(dir))
+}
+
+func hasReflinks(dir string) bool {
+	var files [2]int
+	for i := range files {
+		fd, err := unix.Open(dir, unix.O_TMPFILE|unix.O_RDWR|unix.O_CLOEXEC, 0o600)
+		if err != nil {
+			return false
+		}
+		defer closeFD(fd)
+		files[i] = fd
+	}
+	return canHoldLayers(dir) && unix.IoctlFileClone(files[0], files[1]) == nil
+}
+
+func (s *Store) path(name string) string { return filepath.Join(s.dir, name) }
+
+// Describe says in a few words where the store keeps its data.
+func (s *Store) Describe() string {
+	switch {
+	case s.backing == inImage:
+		return "XFS image " + s.path(imageFile) + ", with reflinks"
+	case s.reflinks:
+		return "directory " + s.dir + ", with reflinks"
+	default:
+		return "directory " + s.dir + ", without reflinks"
+	}
+}
+
+// Reflinks reports whether files are cloned. Without them, a large open file costs a copy at each switch.
+func (s *Store) Reflinks() bool { return s.reflinks }
+
+func (s *Store) volumeDir(id string) (string, error) {
+	if !isPlainName(id) {
+		return "", fmt.Errorf("%q cannot name a volume", id)
+	}
+	return filepath.Join(s.dir, volumesDir, id), nil
+}
+
+func (s *Store) register(v *Volume) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.open[v.id] != nil {
+		return fmt.Errorf("volume %s is already open", v.id)
+	}
+	s.open[v.id] = v
+	return nil
+}
+
+func (s *Store) unregister(v *Volume) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.open, v.id)
+}
+
+// Remove deletes a volume that is not open. One that does not exist is no error.
+func (s *Store) Remove(id string) error {
+	dir, err := s.volumeDir(id)
+	if err != nil {
+		return err
+	}
+	s.mu.Lock()
+	open := s.open[id] != nil
+	s.mu.Unlock()
+	if open {
+		return fmt.Errorf("volume %s is open; close it before removing it", id)
+	}
+	return os.RemoveAll(dir)
+}
+
+// Prune removes the volumes whose IDs are not listed.
+func (s *Store) Prune(keep []string) error {
+	entries, err := os.ReadDir(s.path(volumesDir))
+	for _, e := range entries {
+		if isPlainName(e.Name()) && !slices.Contains(keep, e.Name()) {
+			err = cmp.Or(err, s.Remove(e.Name()))
+		}
+	}
+	return err
+}
+
+// Close closes the volumes that are still open, and unmounts the image.
+func (s *Store) Close() (err error) {
+	s.mu.Lock()
+	open := slices.Collect(maps.Values(s.open))
+	s.mu.Unlock()
+	for _, v := range open {
+		err = cmp.Or(err, v.Close())
+	}
+	if s.backing != inImage {
+		return err
+	}
+	if unmountErr := unmount(s.path(volumesDir)); !errors.Is(unmountErr, unix.EINVAL) {
+		err = cmp.Or(err, unmountErr)
+	}
+	return err
+}

@@ -1,0 +1,107 @@
+package deltafs
+
+import (
+	"fmt"
+	"sync"
+
+	"golang.org/x/sys/unix"
+)
+
+// survey is what one walk learns about an immutable tree.
+type survey struct {
+	dirs, files, bytes uint64
+	links              map[handle]*linkGroup
+}
+
+// handle is a file handle, which is how the overlay's index names a lower file.
+type handle struct {
+	kind int32
+	id   string
+}
+
+// linkGroup is a file with hard links.
+type linkGroup struct {
+	inode inode
+	nlink int      // more than len(paths) if some aliases lie outside the tree
+	paths []*trail // from the guest's root, as of that tree
+}
+
+func (e *entry) handle() (handle, error) {
+	h, _, err := unix.NameToHandleAt(e.dir, e.name, 0)
+	if err != nil {
+		return handle{}, err
+	}
+	return handle{h.Type(), string(h.Bytes())}, nil
+}
+
+// surveyTree walks the directory at path, which guests know as at.
+func surveyTree(path string, at *trail) (*survey, error) {
+	dir, err := openDir(unix.AT_FDCWD, path)
+	if err != nil {
+		return nil, err
+	}
+	defer closeFD(dir)
+	s := &survey{links: map[handle]*linkGroup{}}
+	return s, walk(dir, at, s.count)
+}
+
+func (s *survey) count(e entry, at *trail) error {
+	if e.isDir() {
+		s.dirs++
+		return nil
+	}
+	s.files++
+	if e.hasAliases() {
+		h, err := e.handle()
+		if err != nil {
+			return err
+		}
+		if group := s.links[h]; group != nil {
+			group.paths = append(group.paths, at)
+			return nil
+		}
+		s.links[h] = &linkGroup{e.inode(), int(e.stat.Nlink), []*trail{at}}
+	}
+	s.bytes += uint64(min(e.stat.Size, e.stat.Blocks*512))
+	return nil
+}
+
+// surveys caches surveys by the tree's path.
+type surveys struct {
+	mu     sync.Mutex
+	byPath map[string]*survey
+}
+
+func (c *surveys) get(path string, at *trail) (*survey, error) {
+	c.mu.Lock()
+	s := c.byPath[path]
+	c.mu.Unlock()
+	if s != nil {
+		return s, nil
+	}
+	s, err := surveyTree(path, at)
+	if err != nil {
+		return nil, err
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.byPath[path] = s
+	return s, nil
+}
+
+func (v *Volume) surveyLayer(id string) (*survey, error) {
+	return v.surveys.get(v.path(layersDir, id, guestRoot), &trail{})
+}
+
+// Usage returns how many files a layer adds, changes or deletes, and the bytes in them. Blocks that
+// the layer shares with others through reflinks count in full.
+func (v *Volume) Usage(layer string) (files, bytes uint64, err error) {
+	if err := v.checkLayers(Layers{layer}); err != nil {
+		return 0, 0, err
+	}
+	s, err := v.surveyLayer(layer)
+	if err != nil {
+		return 0, 0, fmt.Errorf("measure layer %s: %w", layer, err)
+	}
+	return s.files, s.bytes, nil
+}

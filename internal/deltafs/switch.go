@@ -1,0 +1,273 @@
+package deltafs
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"golang.org/x/sys/unix"
+)
+
+// Hold says what a sandbox's processes rely on across a switch.
+type Hold struct {
+	// Open lists the guest paths of regular files that are open or mapped shared. They keep their
+	// inode numbers.
+	Open []string
+	// KeepOrder is set when a process is midway through reading a directory. No merged layer is
+	// adopted then, since it may list the entries in another order.
+	KeepOrder bool
+}
+
+// Switch is a new mount that is ready to replace the current one. It ends in Commit or Abort.
+type Switch struct {
+	Layers Layers // what the new mount stands on
+	Fresh  string // the layer just frozen; "" for a restore
+	Mount  *Mount
+
+	volume    *Volume
+	moved     bool         // the upper directory's entries are in the fresh layer
+	unindexed []indexEntry // taken out of the old mount's index
+}
+
+var (
+	errClosed    = errors.New("the sandbox's files are closed")
+	errSwitching = errors.New("the sandbox's files are in the middle of a switch")
+)
+
+// checkIdle guards everything that uses the live files.
+func (v *Volume) checkIdle() error {
+	switch {
+	case v.closed:
+		return errClosed
+	case v.pending != nil:
+		return errSwitching
+	default:
+		return nil
+	}
+}
+
+// Freeze turns the upper directory into a layer, and prepares a mount that stands on it. Nothing
+// may write to the old mount afterwards, unless the switch is aborted.
+func (v *Volume) Freeze(hold Hold) (*Switch, error) {
+	return v.begin("freeze files", func(w *Switch) error { return w.freeze(hold) })
+}
+
+// Restore prepares a mount on exactly these layers. Nothing is discarded before Commit. Files have
+// the inode numbers that they had after the freeze that made the layers, so what was held then is
+// carried whatever is held now.
+func (v *Volume) Restore(layers Layers, _ Hold) (*Switch, error) {
+	return v.begin("restore files", func(w *Switch) error {
+		err := w.restore(layers)
+		if errors.Is(err, unix.ENOSPC) {
+			v.store.releaseReserve() // a rollback is the way out of a full store
+		}
+		return err
+	})
+}
+
+// begin prepares a switch. On a full store it tries again once retired mounts have been deleted.
+func (v *Volume) begin(action string, prepare func(*Switch) error) (*Switch, error) {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	if err := v.checkIdle(); err != nil {
+		return nil, err
+	}
+	for retried := false; ; retried = true {
+		w := &Switch{volume: v}
+		err := prepare(w)
+		if err == nil {
+			v.pending = w
+			return w, nil
+		}
+		if undoErr := w.undo(); undoErr != nil {
+			return nil, fmt.Errorf("%s: %w, and then: %w", action, err, undoErr)
+		}
+		if retried || !errors.Is(err, unix.ENOSPC) {
+			return nil, v.store.explain(action, err)
+		}
+		v.reaper.drain()
+	}
+}
+
+func (w *Switch) restore(layers Layers) (err error) {
+	v := w.volume
+	if err := v.checkLayers(layers); err != nil {
+		return err
+	}
+	w.Layers = slices.Clone(layers)
+	held, err := v.readHeld(layers)
+	if err != nil {
+		return err
+	}
+	if w.Mount = v.takeSpare(layers); w.Mount == nil {
+		if w.Mount, err = v.mountWritable(lowerDirs(layers)); err != nil {
+			return err
+		}
+	}
+	return w.finishMount(held)
+}
+
+func (w *Switch) freeze(hold Hold) error {
+	v := w.volume
+	if err := v.store.checkHostSpace(); err != nil {
+		return err
+	}
+	below, err := w.mountForFreeze(hold)
+	if err != nil {
+		return err
+	}
+	w.Fresh = w.Mount.emptyLayer
+	w.Layers = slices.Concat(Layers{w.Fresh}, below)
+
+	if err := v.copyUpHeld(hold.Open, below); err != nil {
+		return err
+	}
+	index, err := v.linkUpAliases()
+	if err != nil {
+		return err
+	}
+	if err := w.moveUpper(); err != nil {
+		return err
+	}
+	// An index entry is one more hard link, which would show in the frozen file's st_nlink.
+	for _, e := range index {
+		if err := unix.Unlinkat(v.live.index, e.name, 0); err != nil {
+			return err
+		}
+		w.unindexed = append(w.unindexed, e)
+	}
+	held, err := v.recordHeld(w.Fresh, hold.Open, index)
+	if err != nil {
+		return err
+	}
+	if err := w.finishMount(held); err != nil {
+		return err
+	}
+	return v.compactor.adopt(below)
+}
+
+// mountForFreeze gets a mount with an empty top layer, and returns the layers below that.
+func (w *Switch) mountForFreeze(hold Hold) (below Layers, err error) {
+	v := w.volume
+	switch {
+	case hold.KeepOrder:
+		below = v.layers
+	case len(v.spares) > 0 && len(v.spares[0].layers) < pushBackFrom:
+		below = v.spares[0].layers // a merge that has finished since can wait for the next freeze
+	default:
+		below = v.compactor.catchUp(v.layers)
+	}
+	if len(below) >= maxLayers {
+		v.compactor.consider(below)
+		return nil, v.compactor.tooDeep()
+	}
+	if w.Mount = v.takeSpare(below); w.Mount == nil {
+		w.Mount, err = v.mountUnderEmptyLayer(below)
+	}
+	return below, err
+}
+
+// moveUpper moves the guest's root rather than the upper directory, which the kernel refuses as a
+// layer for as long as the old mount lives.
+func (w *Switch) moveUpper() error {
+	v := w.volume
+	if _, err := statEntry(v.live.upper, guestRoot); isAbsent(err) {
+		// Every layer has a root, which tells it from a spare's or a damaged one.
+		if err := v.live.copyUp(guestRoot); err != nil {
+			return err
+		}
+	}
+	err := unix.Renameat(v.live.upper, guestRoot, v.dirFD, w.freshRoot())
+	w.moved = err == nil
+	return err
+}
+
+func (w *Switch) freshRoot() string { return layersDir + "/" + w.Fresh + "/" + guestRoot }
+
+func (w *Switch) finishMount(held []heldFile) error {
+	if len(held) > 0 {
+		if err := w.Mount.carry(w.Layers[0], held); err != nil {
+			return fmt.Errorf("carry open files: %w", err)
+		}
+		if err := w.Mount.recordStamps(); err != nil {
+			return err
+		}
+	}
+	return w.Mount.openRoot()
+}
+
+// Commit makes the new mount current. The old one is unmounted and deleted in the background.
+func (w *Switch) Commit() {
+	v := w.volume
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	if v.pending != w {
+		return
+	}
+	restored := w.Fresh == ""
+	if !restored {
+		w.Mount.emptyLayer = ""
+	}
+	old := v.live
+	v.live, v.layers, v.pending, v.unsettled = w.Mount, w.Layers, nil, true
+	v.prepareSpares(restored)
+	v.compactor.consider(v.layers)
+	if old != nil {
+		v.reaper.retire(old)
+	}
+	v.store.renewReserve()
+}
+
+// Abort leaves everything as it was before the switch began. After Commit it does nothing.
+func (w *Switch) Abort() error {
+	v := w.volume
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	if v.pending != w {
+		return nil
+	}
+	v.pending = nil
+	return w.undo()
+}
+
+func (w *Switch) undo() (err error) {
+	v := w.volume
+	if w.moved {
+		if err = unix.Renameat(v.dirFD, w.freshRoot(), v.live.upper, guestRoot); err != nil {
+			w.Mount.emptyLayer = "" // it has the only copy of the live files
+		}
+	}
+	for _, e := range w.unindexed {
+		err = cmp.Or(err, v.live.reindex(e))
+	}
+	if w.Mount != nil {
+		v.reaper.retire(w.Mount)
+	}
+	if err != nil {
+		return fmt.Errorf("undo a freeze: %w; roll back to a checkpoint", err)
+	}
+	return nil
+}
+
+// Snapshot clones the upper directory into a layer, and returns the layers that equal the live
+// files. The mount stays as it is, and so does the answer of [Volume.Changed]. If nothing has
+// changed since the last switch, fresh is "".
+func (v *Volume) Snapshot() (layers Layers, fresh string, err error) {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	if changed, err := v.changed(); err != nil || !changed {
+		return v.layers, "", err
+	}
+	if len(v.layers) >= maxLayers {
+		return nil, "", v.compactor.tooDeep()
+	}
+	if _, err = v.linkUpAliases(); err == nil {
+		fresh, err = v.writeLayer(context.Background(), v.livePaths(), 1)
+	}
+	if err != nil {
+		return nil, "", v.store.explain("snapshot files", err)
+	}
+	return slices.Concat(Layers{fresh}, v.layers), fresh, nil
+}

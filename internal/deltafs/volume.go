@@ -1,0 +1,212 @@
+package deltafs
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"sync"
+
+	"golang.org/x/sys/unix"
+)
+
+// The entries of a volume's directory.
+const (
+	recordFile  = "volume.json"
+	baseDir     = "base"
+	skeletonDir = "skeleton"
+	layersDir   = "layers"
+	scratchDir  = "scratch" // whatever does not outlive the daemon
+)
+
+// Spec describes a volume.
+type Spec struct {
+	ID          string // unique, and usable as a directory's name
+	Rootfs      string // the base; "" for the host's installed programs
+	Hostname    string
+	IDBase      uint32       // the host id of the guest's root, and the first of 65,536
+	UserNS      *os.File     // maps the guest's ids from IDBase on; not used after Create or Open returns
+	MountPoints []MountPoint // made by Create, as are /proc, /sys, /dev and /dev/shm
+}
+
+// MountPoint is a path that must exist in the guest's root.
+type MountPoint struct {
+	Path string
+	Dir  bool
+}
+
+// record is what a volume remembers of its creation. It is written last.
+type record struct {
+	IDBase uint32 `json:"idBase"`
+	Base   base   `json:"base"`
+}
+
+// Volume is one sandbox's files: its layers, and the mount that shows one state of them.
+type Volume struct {
+	store       *Store
+	id          string
+	dir         string
+	dirFD       int
+	base        base
+	baseMounted bool
+	surveys     surveys
+	compactor   *compactor
+	reaper      *reaper
+
+	mu        sync.Mutex
+	live      *Mount
+	layers    Layers
+	pending   *Switch
+	unsettled bool // Settle may still be called for the last switch
+	spares    []*spare
+	views     map[*Mount]bool
+	closed    bool
+}
+
+// Create makes a volume, and mounts it with no layers.
+func (s *Store) Create(spec Spec) (*Volume, error) {
+	const action = "create the sandbox's files"
+	dir, err := s.volumeDir(spec.ID)
+	if err != nil {
+		return nil, err
+	}
+	if err := cmp.Or(s.checkHostSpace(), os.Mkdir(dir, 0o700)); err != nil {
+		if !errors.Is(err, os.ErrExist) {
+			_ = os.Remove(dir) // only ever empty here
+		}
+		return nil, s.explain(action, err)
+	}
+	v, err := s.load(spec.ID, nil, func(v *Volume) error { return v.create(spec) })
+	if err != nil {
+		_ = os.RemoveAll(dir) // Prune takes what remains
+		return nil, s.explain(action, err)
+	}
+	return v, nil
+}
+
+// Open mounts an existing volume at some layers, with an empty upper directory. What was written
+// after the last freeze is gone.
+func (s *Store) Open(spec Spec, at Layers) (*Volume, error) {
+	v, err := s.load(spec.ID, at, func(v *Volume) error { return v.reopen(spec) })
+	if err != nil {
+		return nil, s.explain("open the sandbox's files", err)
+	}
+	return v, nil
+}
+
+func (s *Store) load(id string, at Layers, setUp func(*Volume) error) (*Volume, error) {
+	dir, err := s.volumeDir(id)
+	if err != nil {
+		return nil, err
+	}
+	v := &Volume{store: s, id: id, dir: dir, dirFD: noFD, views: map[*Mount]bool{}}
+	v.surveys.byPath = map[string]*survey{}
+	v.compactor, v.reaper = newCompactor(v), newReaper()
+	if err := s.register(v); err != nil {
+		return nil, cmp.Or(err, v.reaper.stop())
+	}
+	if v.dirFD, err = openDir(unix.AT_FDCWD, dir); err != nil {
+		return nil, cmp.Or(fmt.Errorf("volume %s: %w", id, err), v.Close())
+	}
+	if err := setUp(v); err != nil {
+		return nil, cmp.Or(err, v.Close())
+	}
+	w, err := v.Restore(at, Hold{})
+	if err != nil {
+		return nil, cmp.Or(err, v.Close())
+	}
+	w.Commit()
+	v.unsettled = false
+	return v, nil
+}
+
+func (v *Volume) create(spec Spec) (err error) {
+	for _, name := range []string{baseDir, skeletonDir, layersDir, scratchDir} {
+		if err := os.Mkdir(v.path(name), 0o700); err != nil {
+			return err
+		}
+	}
+	if v.base, err = newBase(spec.Rootfs, v.store.dir); err != nil {
+		return err
+	}
+	if err := v.mountBase(spec.UserNS); err != nil {
+		return err
+	}
+	if err := v.buildSkeleton(spec); err != nil {
+		return err
+	}
+	encoded, err := json.Marshal(record{spec.IDBase, v.base})
+	if err != nil {
+		return err
+	}
+	return os.WriteFile(v.path(recordFile), encoded, 0o600)
+}
+
+func (v *Volume) reopen(spec Spec) error {
+	var r record
+	encoded, err := os.ReadFile(v.path(recordFile))
+	if err == nil {
+		err = json.Unmarshal(encoded, &r)
+	}
+	if err != nil {
+		return fmt.Errorf("volume %s is damaged (%w); remove the sandbox", v.id, err)
+	}
+	if r.IDBase != spec.IDBase {
+		return fmt.Errorf("volume %s belongs to the ids from %d, not from %d", v.id, r.IDBase, spec.IDBase)
+	}
+	v.base = r.Base
+	if err := v.clearLeftovers(); err != nil {
+		return err
+	}
+	return v.mountBase(spec.UserNS)
+}
+
+func (v *Volume) path(names ...string) string { return v.dir + "/" + filepath.Join(names...) }
+
+// shortPath fits in the 256 bytes of a mount option, however long the store's path is.
+func (v *Volume) shortPath(name string) string { return descriptorPath(v.dirFD) + "/" + name }
+
+// Current returns the mount that the guests run on. It is valid until the next Commit.
+func (v *Volume) Current() *Mount {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	return v.live
+}
+
+// Layers returns what the current mount stands on.
+func (v *Volume) Layers() Layers {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	return v.layers
+}
+
+// Close aborts a pending switch, ends the background work and unmounts everything. The layers stay;
+// what was written after the last freeze does not.
+func (v *Volume) Close() (err error) {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	if v.closed {
+		return nil
+	}
+	v.closed = true
+	if v.pending != nil {
+		err, v.pending = v.pending.undo(), nil
+	}
+	v.retireSpares()
+	for m := range v.views {
+		v.reaper.retire(m)
+	}
+	clear(v.views)
+	if v.live != nil {
+		v.reaper.retire(v.live)
+	}
+	err = cmp.Or(err, v.reaper.stop(), v.compactor.stop())
+	if v.baseMounted {
+		err = cmp.Or(err, unmount(v.path(baseDir)))
+	}
+	closeFD(v.dirFD)
+	v.store.unregister(v)
+	return err
+}
