@@ -49,6 +49,8 @@ func BenchmarkSwitch(b *testing.B) {
 			run("freeze", pause, func() { box.freeze() })
 			run("freeze-back-to-back", 0, func() { box.freeze() })
 			run("restore-last", pause, func() { box.restore(box.Layers()) })
+			root := box.Layers()
+			run("freeze-then-restore-parent", pause, func() { box.freeze(); box.restore(root) })
 			targets := []Layers{box.freeze(), box.freeze()}
 			run("restore-other", pause, func() { slices.Reverse(targets); box.restore(targets[0]) })
 			box.write("repo/0/0", "held")

@@ -3,6 +3,7 @@ package deltafs
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"slices"
@@ -122,14 +123,18 @@ func (c *compactor) consider(layers Layers) {
 
 func (c *compactor) mergeOneRun(layers Layers) error {
 	costs := map[string]uint64{}
-	for _, id := range layers {
+	candidates := layers
+	for i, id := range layers {
 		s, err := c.volume.surveyLayer(id)
-		if err != nil {
+		if errors.Is(err, errTooDeep) {
+			candidates = layers[:i] // it stays as it is, but must not stop the merging of newer ones
+			break
+		} else if err != nil {
 			return err
 		}
 		costs[id] = c.cost(s)
 	}
-	start, end := c.claimRun(layers, costs)
+	start, end := c.claimRun(candidates, costs)
 	if start == end {
 		return nil
 	}

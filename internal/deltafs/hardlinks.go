@@ -158,7 +158,7 @@ func lowerAliases(e indexEntry, count string, group *linkGroup) int {
 func (v *Volume) findLinkGroup(origin handle) (_ *linkGroup, inBase bool, _ error) {
 	for _, id := range v.layers {
 		s, err := v.surveyLayer(id)
-		if err != nil {
+		if err != nil && !errors.Is(err, errTooDeep) {
 			return nil, false, err
 		}
 		if group := s.links[origin]; group != nil {
@@ -168,6 +168,10 @@ func (v *Volume) findLinkGroup(origin handle) (_ *linkGroup, inBase bool, _ erro
 	s, err := v.surveys.get(v.path(baseDir), v.base.guestPath())
 	if err != nil {
 		return nil, false, err
+	}
+	if s.links[origin] == nil {
+		return nil, false, errors.New("a changed file's other names cannot be found, as when the base has changed; " +
+			"roll back to a checkpoint")
 	}
 	return s.links[origin], true, nil
 }

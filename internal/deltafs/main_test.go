@@ -212,5 +212,5 @@ func (b *box) awaitMerges() {
 		c.finished.Wait()
 	}
 	c.mu.Unlock()
-	b.prepareSpares(false)
+	b.prepareSpares()
 }

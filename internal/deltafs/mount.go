@@ -58,7 +58,8 @@ func (v *Volume) mountWritable(lower []string) (*Mount, error) {
 }
 
 // errNoIndex is how a mount fails when the kernel has silently done without a feature.
-var errNoIndex = errors.New("overlayfs cannot index hard links there")
+var errNoIndex = errors.New("overlayfs cannot index hard links here; put the base and DELTABOX_HOME on " +
+	"ext4, XFS or Btrfs file systems whose UUIDs differ")
 
 func (m *Mount) attachWritable(lower []string) error {
 	v := m.volume

@@ -14,9 +14,7 @@ import (
 // freezes it. That way mount points are made where the base's own symbolic links lead.
 func (v *Volume) buildSkeleton(spec Spec) error {
 	m, err := v.mountWritable([]string{baseDir})
-	if errors.Is(err, errNoIndex) {
-		return v.base.unusable("lacks file handles or a UUID of its own", err)
-	} else if err != nil {
+	if err != nil {
 		return err
 	}
 	defer v.reaper.retire(m)

@@ -15,24 +15,33 @@ type spare struct {
 	mount  *Mount // nil if mounting failed
 }
 
-// prepareSpares replaces the spares by ones for the likeliest switches: a freeze, which adopts
-// finished merges, and a restore to the current layers, which does not.
-func (v *Volume) prepareSpares(restoreIsLikely bool) {
-	v.retireSpares()
-	shortened := v.compactor.shorten(v.layers)
-	v.startSpare(shortened)
-	if restoreIsLikely && len(shortened) < len(v.layers) {
-		v.startSpare(v.layers)
+// prepareSpares keeps spares for the likeliest switches: first a freeze, which adopts finished
+// merges, and then another restore to the same layers as the last, as when a search tries alternatives.
+func (v *Volume) prepareSpares() {
+	v.shortened = v.compactor.shorten(v.layers)
+	wanted := []Layers{v.shortened}
+	if v.lastRestored != nil && !slices.Equal(*v.lastRestored, v.shortened) {
+		wanted = append(wanted, *v.lastRestored)
 	}
+	var spares []*spare
+	for _, layers := range wanted {
+		s := v.removeSpare(layers)
+		if s == nil {
+			s = v.startSpare(layers)
+		}
+		spares = append(spares, s)
+	}
+	v.retireSpares()
+	v.spares = spares
 }
 
-func (v *Volume) startSpare(layers Layers) {
+func (v *Volume) startSpare(layers Layers) *spare {
 	s := &spare{layers: layers, ready: make(chan struct{})}
-	v.spares = append(v.spares, s)
 	go func() {
 		defer close(s.ready)
 		s.mount, _ = v.mountUnderEmptyLayer(layers) // the switch meets the same error, and reports it
 	}()
+	return s
 }
 
 func (s *spare) wait() *Mount {
@@ -42,10 +51,17 @@ func (s *spare) wait() *Mount {
 
 // takeSpare returns the spare on exactly these layers, or nil.
 func (v *Volume) takeSpare(layers Layers) *Mount {
+	if s := v.removeSpare(layers); s != nil {
+		return s.wait()
+	}
+	return nil
+}
+
+func (v *Volume) removeSpare(layers Layers) *spare {
 	for i, s := range v.spares {
 		if slices.Equal(s.layers, layers) {
 			v.spares = slices.Delete(v.spares, i, i+1)
-			return s.wait()
+			return s
 		}
 	}
 	return nil

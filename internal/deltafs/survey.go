@@ -1,6 +1,7 @@
 package deltafs
 
 import (
+	"errors"
 	"fmt"
 	"sync"
 
@@ -11,6 +12,7 @@ import (
 type survey struct {
 	dirs, files, bytes uint64
 	links              map[handle]*linkGroup
+	err                error // errTooDeep, which is as lasting as the rest
 }
 
 // handle is a file handle, which is how the overlay's index names a lower file.
@@ -42,7 +44,10 @@ func surveyTree(path string, at *trail) (*survey, error) {
 	}
 	defer closeFD(dir)
 	s := &survey{links: map[handle]*linkGroup{}}
-	return s, walk(dir, at, s.count)
+	if s.err = walk(dir, at, s.count); s.err != nil && !errors.Is(s.err, errTooDeep) {
+		return nil, s.err
+	}
+	return s, nil
 }
 
 func (s *survey) count(e entry, at *trail) error {
@@ -77,7 +82,7 @@ func (c *surveys) get(path string, at *trail) (*survey, error) {
 	s := c.byPath[path]
 	c.mu.Unlock()
 	if s != nil {
-		return s, nil
+		return s, s.err
 	}
 	s, err := surveyTree(path, at)
 	if err != nil {
@@ -86,7 +91,7 @@ func (c *surveys) get(path string, at *trail) (*survey, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.byPath[path] = s
-	return s, nil
+	return s, s.err
 }
 
 func (v *Volume) surveyLayer(id string) (*survey, error) {

@@ -154,8 +154,8 @@ func (w *Switch) mountForFreeze(hold Hold) (below Layers, err error) {
 	switch {
 	case hold.KeepOrder:
 		below = v.layers
-	case len(v.spares) > 0 && len(v.spares[0].layers) < pushBackFrom:
-		below = v.spares[0].layers // a merge that has finished since can wait for the next freeze
+	case len(v.shortened) < pushBackFrom:
+		below = v.shortened // a merge that has finished since can wait for the next freeze
 	default:
 		below = v.compactor.catchUp(v.layers)
 	}
@@ -206,13 +206,14 @@ func (w *Switch) Commit() {
 	if v.pending != w {
 		return
 	}
-	restored := w.Fresh == ""
-	if !restored {
-		w.Mount.emptyLayer = ""
-	}
 	old := v.live
+	if w.Fresh != "" {
+		w.Mount.emptyLayer = ""
+	} else if old != nil {
+		v.lastRestored = &w.Layers
+	}
 	v.live, v.layers, v.pending, v.unsettled = w.Mount, w.Layers, nil, true
-	v.prepareSpares(restored)
+	v.prepareSpares()
 	v.compactor.consider(v.layers)
 	if old != nil {
 		v.reaper.retire(old)

@@ -3,7 +3,6 @@ package deltafs
 import (
 	"cmp"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -60,9 +59,12 @@ type Volume struct {
 	layers    Layers
 	pending   *Switch
 	unsettled bool // Settle may still be called for the last switch
-	spares    []*spare
 	views     map[*Mount]bool
 	closed    bool
+
+	spares       []*spare
+	shortened    Layers  // layers, with the merges that had finished at the last switch
+	lastRestored *Layers // nil before the first restore
 }
 
 // Create makes a volume, and mounts it with no layers.
@@ -72,10 +74,10 @@ func (s *Store) Create(spec Spec) (*Volume, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := cmp.Or(s.checkHostSpace(), os.Mkdir(dir, 0o700)); err != nil {
-		if !errors.Is(err, os.ErrExist) {
-			_ = os.Remove(dir) // only ever empty here
-		}
+	if err = s.checkHostSpace(); err == nil {
+		err = os.Mkdir(dir, 0o700)
+	}
+	if err != nil {
 		return nil, s.explain(action, err)
 	}
 	v, err := s.load(spec.ID, nil, func(v *Volume) error { return v.create(spec) })
