@@ -1,0 +1,211 @@
+// Package bench times checkpoint and rollback on the reference step, beside CRIU and git.
+//
+// In the reference step, a Python of 100 MB in a repository of 6,500 files dirties 1 MB and edits
+// three files. All contestants run at once and take turns, so that a machine's noise hits them alike.
+package bench
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+)
+
+// The size of the reference step's surroundings.
+const (
+	ReferenceFiles    = 6500
+	ReferenceMemoryMB = 100
+)
+
+const (
+	// scale is how many times bigger the two large configurations are.
+	scale = 10
+	// thoroughEvery spaces out the rounds that read every byte, which take seconds at full scale.
+	thoroughEvery = 10
+	// settleTime lets a daemon finish deferred work before its CPU time is read.
+	settleTime = 500 * time.Millisecond
+)
+
+// Options configures Run.
+type Options struct {
+	// Binary is the deltabox program.
+	Binary string
+	// CRIU is a path, or a name on PATH.
+	CRIU string
+	// Dir gets a temporary directory for the daemons' homes and the repositories.
+	Dir string
+	// The peers are slow, so they play only in PeerRounds of the Rounds, evenly spread.
+	Rounds, PeerRounds int
+	Files, MemoryMB    int
+	// Skip holds names from Skippable.
+	Skip     []string
+	Progress func(line string)
+}
+
+const (
+	partDeltaBox = "deltabox"
+	partPlain    = "plain"
+	partFiles    = "files"
+	partMemory   = "memory"
+	partCRIU     = "criu"
+	partCRIUCopy = "criu-copy"
+	partGit      = "git"
+)
+
+// Skippable names the parts that Options.Skip can leave out.
+var Skippable = []string{partPlain, partFiles, partMemory, partCRIU, partCRIUCopy, partGit}
+
+type part struct {
+	name, title             string
+	start                   func(context.Context, *undoList, setting) (system, *conversation, error)
+	filesScale, memoryScale int
+	// A peer that fails is reported as not measured, with its remedy. Any other failure ends the run.
+	peer   bool
+	remedy string
+}
+
+var parts = []part{
+	{partDeltaBox, "DeltaBox", startSandboxed, 1, 1, false, ""},
+	{partFiles, "DeltaBox, 10x files", startSandboxed, scale, 1, false, ""},
+	{partMemory, "DeltaBox, 10x memory", startSandboxed, 1, scale, false, ""},
+	{partPlain, "Sandbox, no checkpoints", startSandboxed, 1, 1, false, ""},
+	{partCRIU, "CRIU alone (no files)", startCRIU, 1, 1, true, criuRemedy},
+	{partCRIUCopy, "CRIU and cp -a", startCRIUWithCopy, 1, 1, true, criuRemedy},
+	{partGit, "git (no memory)", startGit, 1, 1, true, "check that git works here"},
+}
+
+// undoList holds what a run must put back, last first.
+type undoList []func() error
+
+func (u *undoList) add(undo func() error) { *u = append(*u, undo) }
+
+func (u undoList) run() (err error) {
+	for _, undo := range slices.Backward(u) {
+		err = cmp.Or(err, undo())
+	}
+	return err
+}
+
+type contest struct {
+	options      Options
+	dir          string
+	undo         undoList
+	repositories map[int]*repository
+	contestants  []*contestant
+}
+
+// Run measures every part that is not skipped, and cleans up even when ctx ends early.
+func Run(ctx context.Context, options Options) (*Results, error) {
+	if err := options.check(); err != nil {
+		return nil, err
+	}
+	parent, err := filepath.Abs(options.Dir)
+	if err != nil {
+		return nil, err
+	}
+	dir, err := os.MkdirTemp(parent, "deltabox-bench-")
+	if err != nil {
+		return nil, err
+	}
+	c := &contest{options: options, dir: dir, repositories: map[int]*repository{}}
+	c.undo.add(func() error { return os.RemoveAll(dir) })
+	results, err := c.run(ctx)
+	options.Progress("cleaning up")
+	return results, cmp.Or(ctx.Err(), err, c.undo.run())
+}
+
+func (o Options) check() error {
+	for _, name := range o.Skip {
+		if !slices.Contains(Skippable, name) {
+			return fmt.Errorf("cannot skip %q; the parts are %s", name, strings.Join(Skippable, ", "))
+		}
+	}
+	switch {
+	case o.Rounds < 1 || o.PeerRounds < 1 || o.MemoryMB < 1:
+		return errors.New("the rounds and the memory must be at least 1")
+	case o.Files < filesPerStep:
+		return fmt.Errorf("the repository needs at least %d files", filesPerStep)
+	case os.Geteuid() != 0:
+		return errors.New("the benchmark needs root; try sudo")
+	}
+	for _, program := range []string{python, "git"} {
+		if _, err := exec.LookPath(program); err != nil {
+			return fmt.Errorf("the benchmark needs %s; run `apt-get install python3 git`", program)
+		}
+	}
+	return nil
+}
+
+func (c *contest) run(ctx context.Context) (*Results, error) {
+	for _, p := range parts {
+		if slices.Contains(c.options.Skip, p.name) {
+			continue
+		}
+		c.options.Progress("setting up: " + p.title)
+		entrant := &contestant{part: p}
+		c.contestants = append(c.contestants, entrant)
+		if err := entrant.outcome(ctx, c.enter(ctx, entrant)); err != nil {
+			return nil, err
+		}
+	}
+	for round := range c.options.Rounds {
+		if round%thoroughEvery == 0 {
+			c.options.Progress(fmt.Sprintf("round %d of %d", round+1, c.options.Rounds))
+		}
+		if err := c.playRound(ctx, round); err != nil {
+			return nil, err
+		}
+	}
+	time.Sleep(settleTime)
+	return c.results(ctx)
+}
+
+func (c *contest) enter(ctx context.Context, entrant *contestant) (err error) {
+	files := c.options.Files * entrant.filesScale
+	if c.repositories[files] == nil {
+		if c.repositories[files], err = generate(ctx, filepath.Join(c.dir, fmt.Sprint("repo-", files)), files); err != nil {
+			return err
+		}
+	}
+	entrant.setting = setting{c.options, filepath.Join(c.dir, entrant.name), c.repositories[files], c.options.MemoryMB * entrant.memoryScale}
+	if err := os.Mkdir(entrant.dir, 0o700); err != nil {
+		return err
+	}
+	if entrant.system, entrant.workload, err = entrant.start(ctx, &c.undo, entrant.setting); err != nil {
+		return err
+	}
+	return entrant.warmUp(ctx)
+}
+
+// playRound shuffles the turns, so that nobody always follows the same neighbour's aftermath.
+func (c *contest) playRound(ctx context.Context, round int) error {
+	rounds, peerRounds := c.options.Rounds, c.options.PeerRounds
+	peersPlay := (round+1)*peerRounds/rounds > round*peerRounds/rounds
+	thorough := (rounds-1-round)%thoroughEvery == 0
+	for _, i := range rand.Perm(len(c.contestants)) {
+		player := c.contestants[i]
+		if player.failure != nil || (player.peer && !peersPlay) {
+			continue
+		}
+		if err := player.outcome(ctx, player.play(ctx, thorough)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// outcome drops a peer that has failed, and returns any error that ends the run.
+func (c *contestant) outcome(ctx context.Context, err error) error {
+	if err != nil && (!c.peer || ctx.Err() != nil) {
+		return fmt.Errorf("%s: %w", c.title, err)
+	}
+	c.failure = err
+	return nil
+}

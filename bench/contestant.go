@@ -1,0 +1,150 @@
+package bench
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+)
+
+// system is one way to save and restore the workload. Each call returns the time that counts.
+type system interface {
+	checkpoint(context.Context) (time.Duration, error)
+	// rollback returns to the last checkpoint.
+	rollback(context.Context) (time.Duration, error)
+	// restored keeps the parts of a digest that the system claims to restore.
+	restored(digest) digest
+}
+
+// setting is what a system is started with.
+type setting struct {
+	options  Options
+	dir      string
+	repo     *repository
+	memoryMB int
+}
+
+// contestant is a system with a workload of its own, and what has been measured of them.
+type contestant struct {
+	part
+	setting
+	system   system
+	workload *conversation
+	// failure is why a peer has dropped out.
+	failure error
+	steps   int
+
+	first                                      time.Duration
+	checkpoints, rollbacks, stepTimes, statAll []time.Duration
+	cpuAtStart                                 time.Duration
+}
+
+// warmUp takes the first, full checkpoint, and plays a round that does not count.
+func (c *contestant) warmUp(ctx context.Context) (err error) {
+	if _, err := c.workload.ask(ctx, request{Action: "ready"}); err != nil {
+		return err
+	}
+	if c.name != partPlain {
+		if c.first, err = c.system.checkpoint(ctx); err != nil {
+			return err
+		}
+	}
+	if err := c.play(ctx, true); err != nil {
+		return err
+	}
+	c.checkpoints, c.rollbacks, c.stepTimes, c.statAll = nil, nil, nil, nil
+	c.cpuAtStart, err = c.daemonCPU(ctx)
+	return err
+}
+
+// play is one round: step, checkpoint, step, rollback, verify. A thorough round verifies every byte,
+// and the others every page's first word and all that the two steps wrote.
+func (c *contestant) play(ctx context.Context, thorough bool) error {
+	kept, undone := c.nextStep(), c.nextStep()
+	if c.name == partPlain {
+		return c.playPlain(ctx, kept, undone, thorough)
+	}
+	check := request{"digest", append(kept.Steps, undone.Steps...), append(kept.Paths, undone.Paths...)}
+	if thorough {
+		check.Action = "digest-all"
+	}
+
+	if _, err := c.workload.ask(ctx, kept); err != nil {
+		return err
+	}
+	want, err := c.workload.ask(ctx, check)
+	if err != nil {
+		return err
+	}
+	took, err := c.system.checkpoint(ctx)
+	if err != nil {
+		return fmt.Errorf("checkpoint: %w", err)
+	}
+	c.checkpoints = append(c.checkpoints, took)
+	if err := c.record(ctx, undone, &c.stepTimes); err != nil {
+		return err
+	}
+	if took, err = c.system.rollback(ctx); err != nil {
+		return fmt.Errorf("rollback: %w", err)
+	}
+	c.rollbacks = append(c.rollbacks, took)
+	if thorough {
+		if err := c.record(ctx, request{Action: "stat"}, &c.statAll); err != nil {
+			return err
+		}
+	}
+	got, err := c.workload.ask(ctx, check)
+	if err != nil {
+		return err
+	}
+	return compare(c.system.restored(got.Digest), c.system.restored(want.Digest))
+}
+
+// playPlain takes the same steps with no checkpoint between them.
+func (c *contestant) playPlain(ctx context.Context, first, second request, thorough bool) error {
+	if _, err := c.workload.ask(ctx, first); err != nil {
+		return err
+	}
+	if err := c.record(ctx, second, &c.stepTimes); err != nil || !thorough {
+		return err
+	}
+	return c.record(ctx, request{Action: "stat"}, &c.statAll)
+}
+
+func compare(got, want digest) error {
+	switch {
+	case got.Memory != want.Memory:
+		return errors.New("the memory after a rollback is not the checkpoint's")
+	case got.Files != want.Files:
+		return errors.New("the files after a rollback are not the checkpoint's")
+	}
+	return nil
+}
+
+func (c *contestant) nextStep() request {
+	c.steps++
+	return request{"step", []int{c.steps}, c.repo.editedBy(c.steps)}
+}
+
+// record notes how long the workload says that a request took.
+func (c *contestant) record(ctx context.Context, r request, samples *[]time.Duration) error {
+	answer, err := c.workload.ask(ctx, r)
+	*samples = append(*samples, answer.Took)
+	return err
+}
+
+// daemonCPU is zero for a system that has no daemon.
+func (c *contestant) daemonCPU(ctx context.Context) (time.Duration, error) {
+	box, ok := c.system.(*sandboxed)
+	if !ok {
+		return 0, nil
+	}
+	status, err := box.daemon.Status(ctx)
+	return status.GetCpuTime().AsDuration(), err
+}
+
+func timed(operation func() error) (time.Duration, error) {
+	start := time.Now()
+	err := operation()
+	return time.Since(start), err
+}

@@ -1,0 +1,122 @@
+package bench
+
+import (
+	"bufio"
+	"context"
+	_ "embed"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+)
+
+//go:embed workload.py
+var workloadSource string
+
+const (
+	python = "/usr/bin/python3"
+	// replyLimit turns a program that never answers into an error.
+	replyLimit = 2 * time.Minute
+)
+
+func workloadArgv(memoryMB int) []string {
+	return []string{python, "-I", "-c", workloadSource, strconv.Itoa(memoryMB)}
+}
+
+type request struct {
+	Action string   `json:"action"`
+	Steps  []int    `json:"steps"`
+	Paths  []string `json:"paths"`
+}
+
+type reply struct {
+	Took   time.Duration `json:"nanoseconds"`
+	Digest digest        `json:"digest"`
+}
+
+type digest struct {
+	Memory uint32 `json:"memory"`
+	Files  uint32 `json:"files"`
+}
+
+// conversation exchanges lines of JSON with one of the Python programs.
+type conversation struct {
+	requests, replies *os.File
+	lines             *bufio.Reader
+}
+
+func newConversation(requests, replies *os.File) *conversation {
+	return &conversation{requests, replies, bufio.NewReader(replies)}
+}
+
+// pipedConversation also returns the program's ends, which the caller closes.
+func pipedConversation() (c *conversation, stdin, stdout *os.File, err error) {
+	stdin, requests, err := os.Pipe()
+	if err != nil {
+		return nil, nil, nil, err
+	}
+	replies, stdout, err := os.Pipe()
+	if err != nil {
+		return nil, nil, nil, errors.Join(err, stdin.Close(), requests.Close())
+	}
+	return newConversation(requests, replies), stdin, stdout, nil
+}
+
+func (c *conversation) ask(ctx context.Context, r request) (answer reply, err error) {
+	if err := c.replies.SetReadDeadline(time.Now().Add(replyLimit)); err != nil {
+		return answer, err
+	}
+	defer context.AfterFunc(ctx, func() { _ = c.replies.SetReadDeadline(time.Now()) })()
+	// If the program has died, its last words say more than the broken pipe does.
+	_ = json.NewEncoder(c.requests).Encode(r)
+	line, err := c.lines.ReadBytes('\n')
+	if err != nil {
+		return answer, fmt.Errorf("no answer to %q: %w", r.Action, err)
+	}
+	if json.Unmarshal(line, &answer) != nil {
+		_ = c.replies.SetReadDeadline(time.Now().Add(time.Second))
+		rest, _ := io.ReadAll(c.lines)
+		return answer, errors.New(lastLine(string(line) + string(rest)))
+	}
+	return answer, nil
+}
+
+func (c *conversation) close() error {
+	return errors.Join(c.requests.Close(), c.replies.Close())
+}
+
+// converseOnHost starts a program that lasts until the undo list runs, or its input closes.
+func converseOnHost(undo *undoList, argv []string, dir string, attributes syscall.SysProcAttr) (*conversation, error) {
+	c, stdin, stdout, err := pipedConversation()
+	if err != nil {
+		return nil, err
+	}
+	defer stdin.Close()
+	defer stdout.Close()
+	undo.add(c.close)
+	// Ctrl-C is for us alone, so that the clean-up happens in order.
+	attributes.Setsid = true
+	program := exec.Command(argv[0], argv[1:]...)
+	program.Dir, program.SysProcAttr = dir, &attributes
+	program.Stdin, program.Stdout, program.Stderr = stdin, stdout, stdout
+	if err := program.Start(); err != nil {
+		return nil, err
+	}
+	undo.add(func() error {
+		_ = program.Process.Kill()
+		_, err := program.Process.Wait()
+		return err
+	})
+	return c, nil
+}
+
+func lastLine(text string) string {
+	text = strings.TrimSpace(text)
+	return text[strings.LastIndexByte(text, '\n')+1:]
+}

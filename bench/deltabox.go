@@ -1,0 +1,76 @@
+package bench
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/deltabox/deltabox/client"
+)
+
+// sandboxed runs the workload in a sandbox. It has a daemon to itself, so that the CPU time of
+// deferred work is charged to the configuration that caused it.
+type sandboxed struct {
+	daemon *client.Client
+	box    *client.Sandbox
+	saved  string
+}
+
+func startSandboxed(ctx context.Context, undo *undoList, s setting) (system, *conversation, error) {
+	lasting := context.WithoutCancel(ctx)
+	daemon, err := client.Connect(lasting, client.Options{Home: s.dir, Binary: s.options.Binary})
+	if err != nil {
+		return nil, nil, err
+	}
+	undo.add(func() error {
+		_, err := daemon.Shutdown(lasting, true)
+		if errors.Is(err, client.ErrNoDaemon) {
+			return nil
+		}
+		return err
+	})
+	box, err := daemon.Create(ctx, client.CreateOptions{Name: "bench", Copy: []client.Mapping{{Source: s.repo.dir, Target: "/repo"}}})
+	if err != nil {
+		return nil, nil, err
+	}
+	undo.add(func() error { return box.Remove(lasting) })
+
+	workload, stdin, stdout, err := pipedConversation()
+	if err != nil {
+		return nil, nil, err
+	}
+	undo.add(workload.close)
+	go func() {
+		defer stdin.Close()
+		defer stdout.Close()
+		exit, err := box.Exec(ctx, client.Command{Argv: workloadArgv(s.memoryMB), Dir: "/repo", Stdin: stdin, Stdout: stdout, Stderr: stdout})
+		// The conversation reports the last line that it reads, which Python's own error should be.
+		if err != nil {
+			fmt.Fprintln(stdout, err)
+		} else if exit.Code != 1 {
+			fmt.Fprintln(stdout, "the workload exited with status", exit.Code, exit.Note)
+		}
+	}()
+	return &sandboxed{daemon: daemon, box: box}, workload, nil
+}
+
+func (s *sandboxed) checkpoint(ctx context.Context) (time.Duration, error) {
+	return timed(func() error {
+		checkpoint, err := s.box.Checkpoint(ctx, client.CheckpointOptions{})
+		s.saved = checkpoint.GetId()
+		return err
+	})
+}
+
+func (s *sandboxed) rollback(ctx context.Context) (time.Duration, error) {
+	return timed(func() error {
+		done, err := s.box.Rollback(ctx, s.saved)
+		if done.GetRebuilt() > 0 {
+			return errors.New("the workload was rebuilt, not patched in place")
+		}
+		return err
+	})
+}
+
+func (*sandboxed) restored(d digest) digest { return d }

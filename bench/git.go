@@ -1,0 +1,34 @@
+package bench
+
+import (
+	"context"
+	"path/filepath"
+	"syscall"
+	"time"
+)
+
+// gitAlone restores files and no memory.
+type gitAlone struct{ dir string }
+
+func startGit(ctx context.Context, undo *undoList, s setting) (system, *conversation, error) {
+	dir := filepath.Join(s.dir, "repo")
+	if err := copyTree(ctx, s.repo.dir, dir); err != nil {
+		return nil, nil, err
+	}
+	workload, err := converseOnHost(undo, workloadArgv(s.memoryMB), dir, syscall.SysProcAttr{})
+	return gitAlone{dir}, workload, err
+}
+
+func (g gitAlone) checkpoint(ctx context.Context) (time.Duration, error) {
+	return timed(func() error {
+		return runGit(ctx, g.dir, []string{"add", "--all"}, []string{"commit", "--quiet", "--allow-empty", "--message=Step"})
+	})
+}
+
+func (g gitAlone) rollback(ctx context.Context) (time.Duration, error) {
+	return timed(func() error {
+		return runGit(ctx, g.dir, []string{"reset", "--quiet", "--hard"}, []string{"clean", "--quiet", "-fd"})
+	})
+}
+
+func (gitAlone) restored(d digest) digest { return digest{Files: d.Files} }
