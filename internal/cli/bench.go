@@ -1,0 +1,41 @@
+package cli
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/deltabox/deltabox/bench"
+)
+
+func benchCommand() *cobra.Command {
+	var options bench.Options
+	cmd := &cobra.Command{
+		Use:   "bench",
+		Short: "Time checkpoint and rollback beside CRIU and git",
+		Args:  arguments(0, 0),
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			ctx, stop := interruptible(cmd)
+			defer stop()
+			options.Binary = clientOptions(cmd).Binary
+			options.Progress = func(line string) { fmt.Fprintln(cmd.ErrOrStderr(), line) }
+			results, err := bench.Run(ctx, options)
+			if err != nil {
+				return err
+			}
+			return report(cmd, results, results.Write)
+		},
+	}
+	flags := cmd.Flags()
+	flags.IntVar(&options.Rounds, "rounds", 100, "time DeltaBox `N` times in each configuration")
+	flags.IntVar(&options.PeerRounds, "peer-rounds", 20, "time CRIU and git in `N` of those rounds")
+	flags.IntVar(&options.Files, "files", bench.ReferenceFiles, "put `N` files in the repository")
+	flags.IntVar(&options.MemoryMB, "memory", bench.ReferenceMemoryMB, "give Python this many `MB`")
+	flags.StringVar(&options.CRIU, "criu", "criu", "run the CRIU at `PATH`")
+	flags.StringSliceVar(&options.Skip, "skip", nil, "leave out these `PARTS`: "+strings.Join(bench.Skippable, ", "))
+	flags.StringVar(&options.Dir, "dir", cmp.Or(os.Getenv("TMPDIR"), "/var/tmp"), "keep the temporary homes and repositories under `DIR`")
+	return reporting(cmd)
+}

@@ -1,0 +1,134 @@
+package cli
+
+import (
+	"fmt"
+	"io"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/dustin/go-humanize"
+	"github.com/spf13/cobra"
+
+	v1 "github.com/deltabox/deltabox/api/deltabox/v1"
+	"github.com/deltabox/deltabox/client"
+)
+
+// How much of a checkpoint's history the drawing shows. --json has all of it.
+const (
+	commandsShown = 10
+	commandWidth  = 100
+)
+
+func logCommand() *cobra.Command {
+	return reporting(&cobra.Command{
+		Use:   "log BOX",
+		Short: "Draw the tree of checkpoints, with what each cost",
+		Args:  arguments(1, 1),
+		RunE: connected(func(cmd *cobra.Command, daemon *client.Client, args []string) error {
+			log, err := daemon.Sandbox(args[0]).Log(cmd.Context())
+			if err != nil {
+				return err
+			}
+			if len(log.Checkpoints) == 0 && !wantsJSON(cmd) {
+				warn(cmd, args[0]+" has no checkpoints")
+			}
+			return report(cmd, logJSON{log.Head, each(log.Checkpoints, toCheckpointJSON)}, func(w io.Writer) { drawTree(w, log) })
+		}),
+	})
+}
+
+type treeDrawing struct {
+	out      io.Writer
+	head     string
+	children map[string][]*v1.Checkpoint
+	// size counts each checkpoint with its descendants.
+	size map[string]int
+}
+
+func drawTree(w io.Writer, log *v1.LogResponse) {
+	d := treeDrawing{w, log.Head, map[string][]*v1.Checkpoint{}, map[string]int{}}
+	for _, c := range log.Checkpoints {
+		d.children[c.Parent] = append(d.children[c.Parent], c)
+	}
+	for _, c := range slices.Backward(log.Checkpoints) {
+		d.size[c.Id]++
+		d.size[c.Parent] += d.size[c.Id]
+	}
+	for _, root := range d.children[""] {
+		d.drawChain(root, "", "")
+	}
+}
+
+// drawChain keeps each checkpoint's biggest branch in its column, so that the indentation grows
+// only with the logarithm of the tree's size. lead goes before the first line, margin before the rest.
+func (d treeDrawing) drawChain(c *v1.Checkpoint, lead, margin string) {
+	for {
+		branches := d.children[c.Id]
+		if len(branches) == 0 {
+			d.drawCheckpoint(c, lead, margin+" ")
+			return
+		}
+		d.drawCheckpoint(c, lead, margin+"│")
+		trunk := branches[0]
+		for _, branch := range branches {
+			if d.size[branch.Id] >= d.size[trunk.Id] {
+				trunk = branch
+			}
+		}
+		for _, branch := range branches {
+			if branch != trunk {
+				d.drawChain(branch, margin+"├─", margin+"│ ")
+			}
+		}
+		c, lead = trunk, margin
+	}
+}
+
+func (d treeDrawing) drawCheckpoint(c *v1.Checkpoint, lead, margin string) {
+	node, note := "*", ""
+	if c.Id == d.head {
+		node, note = "@", " (head)"
+	}
+	fmt.Fprintf(d.out, "%s%s %s%s  %s  %s\n", lead, node, title(c), note, localTime(c.Created), describeCost(c))
+	hidden := max(len(c.Commands)-commandsShown, 0)
+	if hidden > 0 {
+		fmt.Fprintf(d.out, "%s   … %d earlier (see --json)\n", margin, hidden)
+	}
+	for _, command := range c.Commands[hidden:] {
+		fmt.Fprintf(d.out, "%s   $ %s\n", margin, describeCommand(command))
+	}
+}
+
+func describeCost(c *v1.Checkpoint) string {
+	cost := c.Cost
+	files := "no files changed"
+	if cost.GetNewLayer() {
+		files = fmt.Sprintf("%s (%s)", count(cost.Files, "file", "files"), humanize.Bytes(cost.FileBytes))
+	}
+	processes := "files only"
+	if !c.FilesOnly {
+		processes = fmt.Sprintf("%s (%s)", count(c.Processes, "process", "processes"), humanize.Bytes(cost.GetMemoryBytes()))
+	}
+	return fmt.Sprintf("%.1f ms, %s, %s", milliseconds(cost.GetDuration()), files, processes)
+}
+
+func describeCommand(command *v1.Command) string {
+	text := printable(command.Line + strings.Join(each(command.Argv, quoteWord), " "))
+	if runes := []rune(text); len(runes) > commandWidth {
+		text = string(runes[:commandWidth]) + "…"
+	}
+	if command.ExitCode == nil {
+		return text + "  [running]"
+	}
+	return fmt.Sprintf("%s  [exit %d]", text, *command.ExitCode)
+}
+
+var plainWord = regexp.MustCompile(`^[\w@%+=:,./-]+$`)
+
+func quoteWord(word string) string {
+	if plainWord.MatchString(word) {
+		return word
+	}
+	return "'" + strings.ReplaceAll(word, "'", `'\''`) + "'"
+}

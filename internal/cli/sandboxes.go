@@ -1,0 +1,94 @@
+package cli
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+
+	"github.com/spf13/cobra"
+
+	"github.com/deltabox/deltabox/client"
+)
+
+func createCommand() *cobra.Command {
+	var options client.CreateOptions
+	cmd := &cobra.Command{
+		Use:   "create [--name N] [--rootfs DIR] [--copy SRC:DST] [--ro SRC:DST]",
+		Short: "Make a sandbox and print its name",
+		Args:  arguments(0, 0),
+		RunE: connected(func(cmd *cobra.Command, daemon *client.Client, _ []string) error {
+			ctx, stop := interruptible(cmd)
+			defer stop()
+			box, err := daemon.Create(ctx, options)
+			if err != nil {
+				return err
+			}
+			return report(cmd, map[string]string{"name": box.Name()}, func(w io.Writer) { fmt.Fprintln(w, box.Name()) })
+		}),
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&options.Name, "name", "", "call the sandbox `N`")
+	flags.StringVar(&options.Rootfs, "rootfs", "", "start from the root file system in `DIR`, not the host's installed programs")
+	flags.Var((*mappingsFlag)(&options.Copy), "copy", "copy a host file or directory to DST (repeatable)")
+	flags.Var((*mappingsFlag)(&options.ReadOnly), "ro", "show a host path read-only at DST, outside checkpoints (repeatable)")
+	return reporting(cmd)
+}
+
+func lsCommand() *cobra.Command {
+	return reporting(&cobra.Command{
+		Use:   "ls",
+		Short: "List the sandboxes",
+		Args:  arguments(0, 0),
+		RunE: connected(func(cmd *cobra.Command, daemon *client.Client, _ []string) error {
+			boxes, err := daemon.List(cmd.Context())
+			if err != nil {
+				return err
+			}
+			rows := [][]any{{"NAME", "STATE", "CHECKPOINTS", "HEAD", "CREATED", "BASE"}}
+			for _, box := range boxes {
+				state := "saved"
+				if box.Running {
+					state = "running"
+				}
+				rows = append(rows, []any{box.Name, state, box.Checkpoints, cmp.Or(box.Head, "-"), localTime(box.Created), cmp.Or(box.Rootfs, "host")})
+			}
+			return report(cmd, each(boxes, toSandboxJSON), func(w io.Writer) { writeTable(w, rows) })
+		}),
+	})
+}
+
+func psCommand() *cobra.Command {
+	return reporting(&cobra.Command{
+		Use:   "ps BOX",
+		Short: "List a sandbox's processes",
+		Args:  arguments(1, 1),
+		RunE: connected(func(cmd *cobra.Command, daemon *client.Client, args []string) error {
+			processes, err := daemon.Sandbox(args[0]).Processes(cmd.Context())
+			if err != nil {
+				return err
+			}
+			rows := [][]any{{"PID", "PPID", "UID", "STATE", "THREADS", "COMMAND"}}
+			for _, p := range processes {
+				rows = append(rows, []any{p.Pid, p.Parent, p.Uid, p.State, p.Threads, p.Command})
+			}
+			return report(cmd, each(processes, toProcessJSON), func(w io.Writer) { writeTable(w, rows) })
+		}),
+	})
+}
+
+func rmCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "rm BOX...",
+		Short: "Delete sandboxes with their processes, files and checkpoints",
+		Args:  arguments(1, unlimited),
+		RunE: connected(func(cmd *cobra.Command, daemon *client.Client, names []string) (status error) {
+			for _, name := range names {
+				if err := daemon.Sandbox(name).Remove(cmd.Context()); err != nil {
+					warn(cmd, err.Error())
+					status = exitStatus(exitFailure)
+				}
+			}
+			return status
+		}),
+	}
+}
