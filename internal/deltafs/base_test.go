@@ -52,8 +52,9 @@ func TestDefaultBaseRunsProgramsAndHidesTheHost(t *testing.T) {
 
 func TestEtcLeavesOutSecretsAndPeople(t *testing.T) {
 	host, guest := t.TempDir(), t.TempDir()
-	shell(t, host, `mkdir -p ssl/certs; echo cert > ssl/certs/ca.pem; echo secret > shadow
+	shell(t, host, `umask 022; mkdir -p ssl/certs; echo cert > ssl/certs/ca.pem; echo secret > shadow
 		echo '-----BEGIN PRIVATE KEY-----' > ssl/certs/both.pem; echo x > ssl/certs/closed; chmod 640 ssl/certs/closed
+		mkdir -m 700 maven; mkdir -m 744 fonts; echo x | tee maven/m2.conf fonts/unreachable
 		printf 'db:hash:101:102:Ann:/var/db:/bin/sh\nann:x:1000:1000::/home/ann:/bin/sh\n' > passwd
 		printf 'sudo:x:27:ann\nann:x:1000:\n' > group`)
 	f := furnisher{must(openDir(unix.AT_FDCWD, guest)), testIDBase}

@@ -29,6 +29,9 @@ func (v *Volume) changed() (bool, error) {
 		return false, err
 	}
 	v.unsettled = false
+	if v.torn {
+		return true, nil
+	}
 	m := v.live
 	if len(m.stamps) == 0 {
 		_, err := statEntry(m.upper, guestRoot)

@@ -211,7 +211,7 @@ func (c *compactor) stop() (err error) {
 		c.finished.Wait()
 	}
 	for id := range c.marked {
-		err = cmp.Or(err, os.RemoveAll(c.volume.path(layersDir, id)))
+		err = cmp.Or(err, removeTree(c.volume.path(layersDir, id)))
 	}
 	return err
 }

@@ -104,6 +104,9 @@ func (f furnisher) copyEtc(hostEtc string) error {
 			return err
 		}
 		for _, match := range matches {
+			if !everyoneReaches(hostEtc, path.Dir(match)) {
+				continue
+			}
 			if err := f.ensure(path.Dir("/etc/"+match), true); err != nil {
 				return err
 			}
@@ -113,6 +116,16 @@ func (f furnisher) copyEtc(hostEtc string) error {
 		}
 	}
 	return nil
+}
+
+// everyoneReaches reports whether every user of the host may enter dir and those on the way to it.
+func everyoneReaches(hostEtc, dir string) bool {
+	for ; dir != "."; dir = path.Dir(dir) {
+		if info, err := os.Stat(filepath.Join(hostEtc, dir)); err != nil || info.Mode()&0o001 == 0 {
+			return false
+		}
+	}
+	return true
 }
 
 // copyPublic copies what every user of the host may read, except private keys.
@@ -129,6 +142,9 @@ func (f furnisher) copyPublic(hostPath, name string) error {
 		}
 		return f.symlink(target, name)
 	case fs.ModeDir:
+		if mode&0o001 == 0 {
+			return nil
+		}
 		return f.copyPublicDir(hostPath, name)
 	case 0:
 		content, err := os.ReadFile(hostPath)

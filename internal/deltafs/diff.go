@@ -38,6 +38,8 @@ func (v *Volume) Diff(from, to State, patch bool) ([]Change, error) {
 	if from.Live || to.Live {
 		v.mu.Lock()
 		defer v.mu.Unlock()
+	} else if v.isClosed() {
+		return nil, errClosed // the base is unmounted, and would read as empty
 	}
 	before, err := v.openState(from)
 	if err != nil {
@@ -65,6 +67,9 @@ func (v *Volume) openState(state State) (*stack, error) {
 			return nil, err
 		}
 		return openStack(v.stackPaths(v.compactor.shorten(state.Layers)))
+	}
+	if v.torn {
+		return nil, errTorn
 	}
 	changed, err := v.changed()
 	if err != nil {

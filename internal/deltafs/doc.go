@@ -14,7 +14,7 @@
 //   - A held file is one that a guest has open. It is carried into the next upper directory,
 //     which keeps its inode number.
 //   - An alias is one name of a file that has hard links.
-//   - A merged layer stands in for a run of adjacent layers, once a freeze adopts it.
+//   - A merged layer stands in for a run of adjacent layers, once a freeze or a snapshot adopts it.
 //
 // # Rules
 //

@@ -155,7 +155,7 @@ func lowerAliases(e indexEntry, count string, group *linkGroup) int {
 }
 
 // findLinkGroup looks in the base last, since its survey is by far the slowest.
-func (v *Volume) findLinkGroup(origin handle) (_ *linkGroup, inBase bool, _ error) {
+func (v *Volume) findLinkGroup(origin handle) (_ *linkGroup, inBase bool, err error) {
 	for _, id := range v.layers {
 		s, err := v.surveyLayer(id)
 		if err != nil && !errors.Is(err, errTooDeep) {
@@ -165,7 +165,11 @@ func (v *Volume) findLinkGroup(origin handle) (_ *linkGroup, inBase bool, _ erro
 			return group, false, nil
 		}
 	}
-	s, err := v.surveys.get(v.path(baseDir), v.base.guestPath())
+	s := v.surveys.cached(v.path(baseDir))
+	if s == nil || s.links[origin] == nil {
+		// The host may have installed the file since the last survey.
+		s, err = v.surveys.renew(v.path(baseDir), v.base.guestPath())
+	}
 	if err != nil {
 		return nil, false, err
 	}

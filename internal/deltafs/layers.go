@@ -76,7 +76,7 @@ func (v *Volume) writeLayer(ctx context.Context, paths []string, run int, marks 
 	}
 	defer func() {
 		if err != nil {
-			_ = os.RemoveAll(draft) // what remains goes with the scratch directory
+			_ = removeTree(draft) // what remains goes with the scratch directory
 		}
 	}()
 	for _, mark := range marks {
@@ -93,8 +93,15 @@ func (v *Volume) writeLayer(ctx context.Context, paths []string, run int, marks 
 // clearLeftovers deletes what a killed daemon left that no checkpoint can name: its mounts'
 // directories, its spares' empty layers, and merges that were never adopted.
 func (v *Volume) clearLeftovers() error {
-	if err := os.RemoveAll(v.path(scratchDir)); err != nil {
+	// The directory itself stays, since a full store could not make it again.
+	leftovers, err := os.ReadDir(v.path(scratchDir))
+	if err != nil {
 		return err
+	}
+	for _, leftover := range leftovers {
+		if err := removeTree(v.path(scratchDir, leftover.Name())); err != nil {
+			return err
+		}
 	}
 	layers, err := os.ReadDir(v.path(layersDir))
 	if err != nil {
@@ -105,10 +112,10 @@ func (v *Volume) clearLeftovers() error {
 		_, noRoot := os.Lstat(filepath.Join(path, guestRoot))
 		_, noMark := os.Lstat(filepath.Join(path, unadoptedMark))
 		if errors.Is(noRoot, unix.ENOENT) || noMark == nil {
-			if err := os.RemoveAll(path); err != nil {
+			if err := removeTree(path); err != nil {
 				return err
 			}
 		}
 	}
-	return os.Mkdir(v.path(scratchDir), 0o700)
+	return nil
 }

@@ -82,9 +82,10 @@ func must[T any](value T, err error) T {
 	return value
 }
 
-// openTestStore checks at the end that the store leaves no mount behind.
+// openTestStore checks at the end that the store leaves no mount, descriptor or loop device behind.
 func openTestStore(tb testing.TB, dir string, b backing) *Store {
 	tb.Helper()
+	before := descriptors()
 	if b == inDirectory {
 		check(tb, os.MkdirAll(dir, 0o700))
 		check(tb, writeDurably(filepath.Join(dir, formatFile), formatLine(b)))
@@ -99,8 +100,28 @@ func openTestStore(tb testing.TB, dir string, b backing) *Store {
 		if n := mountsUnder(dir + "/"); n > 0 {
 			tb.Errorf("%d mounts are left", n)
 		}
+		for fd, target := range descriptors() {
+			if before[fd] != target {
+				tb.Errorf("descriptor %s on %s is left", fd, target)
+			}
+		}
+		eventually(tb, "the loop device is gone", func() bool {
+			loop := attachedLoopDevice(s.path(imageFile))
+			return loop == nil || loop.Close() != nil
+		})
 	})
 	return s
+}
+
+// descriptors leaves out those of the runtime's poller.
+func descriptors() map[string]string {
+	targets := map[string]string{}
+	for _, fd := range must(os.ReadDir("/proc/self/fd")) {
+		if target, _ := os.Readlink("/proc/self/fd/" + fd.Name()); target != "" && target != "anon_inode:[eventpoll]" && target != "anon_inode:[eventfd]" {
+			targets[fd.Name()] = target
+		}
+	}
+	return targets
 }
 
 func mountsUnder(dir string) int {

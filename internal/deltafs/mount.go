@@ -148,6 +148,7 @@ func (m *Mount) copyUp(path string) error {
 func (m *Mount) detach() error {
 	if m.Root != nil {
 		_ = m.Root.Close() // nothing is written through it
+		m.dropCaches()
 	}
 	for _, fd := range []*int{&m.top, &m.upper, &m.index} {
 		closeFD(*fd)
@@ -160,6 +161,16 @@ func (m *Mount) detach() error {
 	return unmount(m.volume.path(m.dir, mountedDir))
 }
 
+// dropCaches lets go of the files that the overlay has looked up. A running program keeps the mount
+// that it started on, and so would keep every deleted file's space. Reconfiguring, even with no
+// option, prunes the dentry cache (TestRollbackFreesSpaceWhileAProgramKeepsTheOldMount).
+func (m *Mount) dropCaches() {
+	if fs, err := unix.Fspick(m.top, "", unix.FSPICK_EMPTY_PATH|unix.FSPICK_CLOEXEC); err == nil {
+		_ = unix.FsconfigReconfigure(fs) // on failure the space comes back when the program ends
+		closeFD(fs)
+	}
+}
+
 func unmount(path string) error {
 	if err := unix.Unmount(path, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW); err != nil {
 		return fmt.Errorf("unmount %s: %w", path, err)
@@ -169,11 +180,11 @@ func unmount(path string) error {
 
 func (m *Mount) deleteDirs() error {
 	if m.emptyLayer != "" {
-		if err := os.RemoveAll(m.volume.path(layersDir, m.emptyLayer)); err != nil {
+		if err := removeTree(m.volume.path(layersDir, m.emptyLayer)); err != nil {
 			return err
 		}
 	}
-	return os.RemoveAll(m.volume.path(m.dir))
+	return removeTree(m.volume.path(m.dir))
 }
 
 func (m *Mount) destroy() error {

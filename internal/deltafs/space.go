@@ -3,23 +3,13 @@ package deltafs
 import (
 	"errors"
 	"fmt"
-	"os"
-	"path/filepath"
-	"sync/atomic"
 
 	"golang.org/x/sys/unix"
 )
 
-const (
-	// hostHeadroom is what must stay free around an image. XFS shuts down when a write to its
-	// device fails, so new layers are refused well before that.
-	hostHeadroom = 256 << 20
-	reserveSize  = 8 << 20
-	reserveFile  = ".reserve"
-)
-
-// reserve is space that is set aside so that a full store can still mount a rollback.
-type reserve struct{ held atomic.Bool }
+// hostHeadroom is what must stay free around an image. XFS shuts down when a write to its device
+// fails, so new layers are refused well before that.
+const hostHeadroom = 256 << 20
 
 func freeSpace(dir string) (uint64, error) {
 	var fs unix.Statfs_t
@@ -46,31 +36,6 @@ func (s *Store) nearlyFull() bool {
 	}
 	return fs.Bavail*uint64(fs.Bsize) < reserveSize || fs.Files > 0 && fs.Ffree < 64
 }
-
-// renewReserve sets the space aside if it is not, and there is plenty. Failing is harmless: the
-// next switch tries again.
-func (s *Store) renewReserve() {
-	if s.reserve.held.Load() {
-		return
-	}
-	if free, err := freeSpace(s.path(volumesDir)); err != nil || free < 2*reserveSize {
-		return
-	}
-	fd, err := unix.Open(s.reservePath(), unix.O_WRONLY|unix.O_CREAT|unix.O_CLOEXEC, 0o600)
-	if err != nil {
-		return
-	}
-	defer closeFD(fd)
-	err = unix.Fallocate(fd, 0, 0, reserveSize)
-	s.reserve.held.Store(!errors.Is(err, unix.ENOSPC))
-}
-
-func (s *Store) releaseReserve() {
-	_ = os.Truncate(s.reservePath(), 0) // without one, the caller's next try fails as the first did
-	s.reserve.held.Store(false)
-}
-
-func (s *Store) reservePath() string { return filepath.Join(s.dir, volumesDir, reserveFile) }
 
 // explain names the action that failed and, for a full store, the remedy.
 func (s *Store) explain(action string, err error) error {

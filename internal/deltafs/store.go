@@ -82,7 +82,8 @@ func openStore(dir string) (_ *Store, err error) {
 		return nil, cmp.Or(err, s.Close())
 	}
 	s.reflinks = s.backing == inImage || hasReflinks(s.path(volumesDir))
-	s.renewReserve()
+	s.reserve.dir = s.path(volumesDir)
+	s.reserve.renew()
 	return s, nil
 }
 
@@ -118,7 +119,14 @@ func writeDurably(path, content string) error {
 	if err := cmp.Or(err, f.Sync(), f.Close()); err != nil {
 		return err
 	}
-	return os.Rename(f.Name(), path)
+	if err := os.Rename(f.Name(), path); err != nil {
+		return err
+	}
+	dir, err := os.Open(filepath.Dir(path))
+	if err != nil {
+		return err
+	}
+	return cmp.Or(dir.Sync(), dir.Close())
 }
 
 func fileSystemType(dir string) int64 {
@@ -200,7 +208,7 @@ func (s *Store) Remove(id string) error {
 	if open {
 		return fmt.Errorf("volume %s is open; close it before removing it", id)
 	}
-	return os.RemoveAll(dir)
+	return removeTree(dir)
 }
 
 // Prune removes the volumes whose IDs are not listed.
@@ -222,6 +230,7 @@ func (s *Store) Close() (err error) {
 	for _, v := range open {
 		err = cmp.Or(err, v.Close())
 	}
+	s.reserve.close()
 	if s.backing != inImage {
 		return err
 	}

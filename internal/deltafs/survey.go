@@ -77,13 +77,13 @@ type surveys struct {
 	byPath map[string]*survey
 }
 
-func (c *surveys) get(path string, at *trail) (*survey, error) {
+func (c *surveys) cached(path string) *survey {
 	c.mu.Lock()
-	s := c.byPath[path]
-	c.mu.Unlock()
-	if s != nil {
-		return s, s.err
-	}
+	defer c.mu.Unlock()
+	return c.byPath[path]
+}
+
+func (c *surveys) renew(path string, at *trail) (*survey, error) {
 	s, err := surveyTree(path, at)
 	if err != nil {
 		return nil, err
@@ -95,7 +95,11 @@ func (c *surveys) get(path string, at *trail) (*survey, error) {
 }
 
 func (v *Volume) surveyLayer(id string) (*survey, error) {
-	return v.surveys.get(v.path(layersDir, id, guestRoot), &trail{})
+	path := v.path(layersDir, id, guestRoot)
+	if s := v.surveys.cached(path); s != nil {
+		return s, s.err
+	}
+	return v.surveys.renew(path, &trail{})
 }
 
 // Usage returns how many files a layer adds, changes or deletes, and the bytes in them. Blocks that

@@ -2,7 +2,6 @@ package deltafs
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -34,6 +33,7 @@ type Switch struct {
 var (
 	errClosed    = errors.New("the sandbox's files are closed")
 	errSwitching = errors.New("the sandbox's files are in the middle of a switch")
+	errTorn      = errors.New("the sandbox's files are torn by a failed freeze; roll back to a checkpoint")
 )
 
 // checkIdle guards everything that uses the live files.
@@ -61,7 +61,7 @@ func (v *Volume) Restore(layers Layers, _ Hold) (*Switch, error) {
 	return v.begin("restore files", func(w *Switch) error {
 		err := w.restore(layers)
 		if errors.Is(err, unix.ENOSPC) {
-			v.store.releaseReserve() // a rollback is the way out of a full store
+			v.store.reserve.release() // a rollback is the way out of a full store
 		}
 		return err
 	})
@@ -111,6 +111,9 @@ func (w *Switch) restore(layers Layers) (err error) {
 
 func (w *Switch) freeze(hold Hold) error {
 	v := w.volume
+	if v.torn {
+		return errTorn
+	}
 	if err := v.store.checkHostSpace(); err != nil {
 		return err
 	}
@@ -212,13 +215,13 @@ func (w *Switch) Commit() {
 	} else if old != nil {
 		v.lastRestored = &w.Layers
 	}
-	v.live, v.layers, v.pending, v.unsettled = w.Mount, w.Layers, nil, true
+	v.live, v.layers, v.pending = w.Mount, w.Layers, nil
+	v.unsettled, v.torn = true, false
 	v.prepareSpares()
 	v.compactor.consider(v.layers)
 	if old != nil {
 		v.reaper.retire(old)
 	}
-	v.store.renewReserve()
 }
 
 // Abort leaves everything as it was before the switch began. After Commit it does nothing.
@@ -247,28 +250,8 @@ func (w *Switch) undo() (err error) {
 		v.reaper.retire(w.Mount)
 	}
 	if err != nil {
+		v.torn = true
 		return fmt.Errorf("undo a freeze: %w; roll back to a checkpoint", err)
 	}
 	return nil
-}
-
-// Snapshot clones the upper directory into a layer, and returns the layers that equal the live
-// files. The mount stays as it is, and so does the answer of [Volume.Changed]. If nothing has
-// changed since the last switch, fresh is "".
-func (v *Volume) Snapshot() (layers Layers, fresh string, err error) {
-	v.mu.Lock()
-	defer v.mu.Unlock()
-	if changed, err := v.changed(); err != nil || !changed {
-		return v.layers, "", err
-	}
-	if len(v.layers) >= maxLayers {
-		return nil, "", v.compactor.tooDeep()
-	}
-	if _, err = v.linkUpAliases(); err == nil {
-		fresh, err = v.writeLayer(context.Background(), v.livePaths(), 1)
-	}
-	if err != nil {
-		return nil, "", v.store.explain("snapshot files", err)
-	}
-	return slices.Concat(Layers{fresh}, v.layers), fresh, nil
 }

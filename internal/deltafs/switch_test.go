@@ -225,3 +225,86 @@ func TestKeepOrderAdoptsNothingUpToTheKernelsLimit(t *testing.T) {
 		t.Errorf("%d layers are left", len(layers))
 	}
 }
+
+func TestFailedUndoIsNeverTakenForNoChange(t *testing.T) {
+	b := newBox(t, openTestStore(t, t.TempDir(), inImage), "")
+	b.write("f", "saved")
+	saved := b.freeze()
+	b.write("f", "live")
+	w := must(b.Freeze(Hold{}))
+	upper := b.path(b.live.dir, upperDir)
+	shell(t, upper, "chattr +i .")
+	err := w.Abort()
+	shell(t, upper, "chattr -i .")
+	expectError(t, err, "roll back")
+	if must(b.At(saved)) {
+		t.Error("the changed files count as the checkpoint's")
+	}
+	_, _, err = b.Snapshot()
+	expectError(t, err, "roll back")
+	_, err = b.Freeze(Hold{})
+	expectError(t, err, "roll back")
+	b.restore(saved)
+	b.expect("cat f", "saved")
+	b.freeze()
+}
+
+func TestSnapshotsAloneKeepStacksShort(t *testing.T) {
+	b := newBox(t, openTestStore(t, mountTmpfs(t, ""), inDirectory), "")
+	const rounds = 2 * pushBackFrom
+	for i := range rounds {
+		b.write(fmt.Sprint("f", i), "")
+		layers, _, err := b.Snapshot()
+		check(t, err)
+		b.restore(layers)
+	}
+	layers := b.Layers()
+	if len(layers) > pushBackFrom+mergeFrom {
+		t.Errorf("the stack has %d layers", len(layers))
+	}
+	check(t, b.Close())
+	b.Volume = must(b.store.Open(b.spec, layers))
+	b.expect("ls f* | wc -l", fmt.Sprint(rounds))
+}
+
+func TestHardLinksAddedToTheBaseAreFound(t *testing.T) {
+	b := newBox(t, openTestStore(t, t.TempDir(), inDirectory), "mkdir old new; touch old/a; ln old/a old/b")
+	b.run("echo 1 > old/a")
+	b.freeze()
+	shell(t, b.spec.Rootfs, "touch new/a; ln new/a new/b")
+	b.run("echo 2 > new/a")
+	b.freeze()
+	b.expect("cat old/b new/b", "1\n2")
+}
+
+func TestClosedVolumeRefusesADiff(t *testing.T) {
+	b := newBox(t, openTestStore(t, t.TempDir(), inDirectory), "mkdir d; touch d/f")
+	b.run("rm d/f")
+	layers := b.freeze()
+	check(t, b.Close())
+	_, err := b.Diff(State{}, State{Layers: layers}, false)
+	expectError(t, err, "closed")
+}
+
+func TestHeldPathsFollowNoSymbolicLink(t *testing.T) {
+	b, outside := newBox(t, openTestStore(t, t.TempDir(), inDirectory), ""), t.TempDir()
+	shell(t, outside, "echo host > f; ln f alias")
+	// An origin makes it look like a file to carry.
+	check(t, unix.Setxattr(outside+"/f", originXattr, []byte("x"), 0))
+	const list = "stat -c '%n %a %u %h %y %z' . *; cat f"
+	want := shell(t, outside, list)
+	b.run("mkdir dir; echo guest > dir/f; ln dir/f alias")
+	b.freeze()
+	b.run("echo more >> alias; rm -r dir; ln -s " + outside + " dir; ln -s " + outside + "/f file")
+	for range 2 * mergeFrom {
+		b.awaitMerges()
+		b.freeze("/dir/f", "/file", "/../../../../../../../.."+outside+"/f", "/", "")
+		if held := must(b.readHeld(b.Layers())); len(held) > 0 {
+			t.Fatalf("%v would be carried", held)
+		}
+	}
+	b.expect("cat alias; stat -c %h alias", "guest\nmore\n1")
+	if got := shell(t, outside, list); got != want {
+		t.Errorf("the files outside are now %q, want %q", got, want)
+	}
+}

@@ -59,6 +59,7 @@ type Volume struct {
 	layers    Layers
 	pending   *Switch
 	unsettled bool // Settle may still be called for the last switch
+	torn      bool // a freeze could not be undone, so only a restore can follow
 	views     map[*Mount]bool
 	closed    bool
 
@@ -82,7 +83,7 @@ func (s *Store) Create(spec Spec) (*Volume, error) {
 	}
 	v, err := s.load(spec.ID, nil, func(v *Volume) error { return v.create(spec) })
 	if err != nil {
-		_ = os.RemoveAll(dir) // Prune takes what remains
+		_ = removeTree(dir) // Prune takes what remains
 		return nil, s.explain(action, err)
 	}
 	return v, nil
@@ -182,6 +183,12 @@ func (v *Volume) Layers() Layers {
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	return v.layers
+}
+
+func (v *Volume) isClosed() bool {
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	return v.closed
 }
 
 // Close aborts a pending switch, ends the background work and unmounts everything. The layers stay;
