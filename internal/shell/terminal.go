@@ -1,0 +1,80 @@
+package shell
+
+import (
+	"os"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// wakeKey makes readline run the waiting line, if there is one, and redraw its prompt.
+	wakeKey      = "\x1b[7770~"
+	interruptKey = "\x03"
+)
+
+// terminal is the master side of the shell's terminal.
+type terminal struct{ master *os.File }
+
+// control calls f unless the master is closed. File.Fd would make the master blocking.
+func (t terminal) control(f func(master int)) {
+	if conn, err := t.master.SyscallConn(); err == nil {
+		_ = conn.Control(func(fd uintptr) { f(int(fd)) })
+	}
+}
+
+// press types keys without waiting. They are lost if the terminal is full or closed.
+func (t terminal) press(keys string) {
+	t.control(func(master int) { _, _ = unix.Write(master, []byte(keys)) })
+}
+
+// hasShell reports whether the session's leader is alive.
+func (t terminal) hasShell() (alive bool) {
+	t.control(func(master int) {
+		_, err := unix.IoctlGetUint32(master, unix.TIOCGSID)
+		alive = err == nil
+	})
+	return alive
+}
+
+// atPrompt reports whether the next key would go to bash's line editor.
+func (t terminal) atPrompt() (ready bool) {
+	t.control(func(master int) {
+		ready = editingLine(master) && !hasTypeAhead(master) && editingLine(master) && leaderInForeground(master)
+	})
+	return ready
+}
+
+// editingLine recognises readline's modes. `read -n` keeps ICRNL, and full-screen programs drop ISIG.
+func editingLine(master int) bool {
+	modes, err := unix.IoctlGetTermios(master, unix.TCGETS)
+	return err == nil && modes.Lflag&(unix.ICANON|unix.ECHO|unix.ISIG) == unix.ISIG && modes.Iflag&unix.ICRNL == 0
+}
+
+func leaderInForeground(master int) bool {
+	leader, err := unix.IoctlGetUint32(master, unix.TIOCGSID)
+	if err != nil {
+		return false
+	}
+	foreground, err := unix.IoctlGetUint32(master, unix.TIOCGPGRP)
+	return err == nil && foreground == leader
+}
+
+// hasTypeAhead reports whether keys are unread. They might start a program, which would then get ours.
+func hasTypeAhead(master int) bool {
+	const flags = unix.O_RDONLY | unix.O_NOCTTY | unix.O_NONBLOCK | unix.O_CLOEXEC
+	device, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(master), unix.TIOCGPTPEER, flags)
+	if errno != 0 {
+		return false
+	}
+	defer unix.Close(int(device))
+	return readable(int(device))
+}
+
+func readable(fd int) bool {
+	for {
+		polled := []unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}
+		if _, err := unix.Poll(polled, 0); err != unix.EINTR {
+			return polled[0].Revents&unix.POLLIN != 0
+		}
+	}
+}
