@@ -42,7 +42,7 @@ func readTree(tb testing.TB, root string) (tree, map[string]int64) {
 		check(tb, unix.Lstat(path, &stat))
 		name, xattr := strings.TrimPrefix(path, root), make([]byte, 16)
 		n, _ := unix.Lgetxattr(path, "user.note", xattr)
-		f := file{content: fmt.Sprintf("%o %d %q", stat.Mode, stat.Uid, xattr[:max(n, 0)])}
+		f := file{content: fmt.Sprintf("%o %d:%d %q", stat.Mode, stat.Uid, stat.Gid, xattr[:max(n, 0)])}
 		switch d.Type() {
 		case fs.ModeDir:
 			name += "/"
@@ -170,8 +170,12 @@ func (m *model) randomEdit() edit {
 		func(root string) error { return unix.Link(root+old, root+fresh) },
 		func(root string) error { return unix.Symlink(fmt.Sprint("nowhere", n), root+fresh) },
 		func(root string) error { return unix.Mkfifo(root+fresh, 0o600) },
-		func(root string) error { return unix.Chmod(root+either, uint32(0o700+n%64)) },
-		func(root string) error { return unix.Lchown(root+either, testIDBase+n, -1) },
+		func(root string) error { return unix.Chmod(root+either, uint32(0o700+n%64+n/64%8<<9)) },
+		func(root string) error { return unix.Lchown(root+either, testIDBase+n, testIDBase+n/2) },
+		func(root string) error { return unix.Lremovexattr(root+either, "user.note") },
+		func(root string) error {
+			return unix.Renameat2(unix.AT_FDCWD, root+either, unix.AT_FDCWD, root+fresh, unix.RENAME_EXCHANGE)
+		},
 		func(root string) error { return unix.Lsetxattr(root+either, "user.note", fmt.Append(nil, n), 0) },
 		func(root string) error {
 			if strings.Count(dir, "/") < 3 {

@@ -15,7 +15,8 @@ type Hold struct {
 	// inode numbers.
 	Open []string
 	// KeepOrder is set when a process is midway through reading a directory. No merged layer is
-	// adopted then, since it may list the entries in another order.
+	// adopted then, since it may list the entries in another order. Carrying a held file can still
+	// renumber the directories above it.
 	KeepOrder bool
 }
 
