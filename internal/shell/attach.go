@@ -41,9 +41,7 @@ func (s *Shell) Attach(ctx context.Context, screen io.Writer) (code int, err err
 	}
 	defer context.AfterFunc(ctx, func() { leave(ctx.Err()) })()
 
-	if s.terminal.atPrompt() {
-		s.terminal.press(wakeKey)
-	}
+	s.terminal.wake()
 	for {
 		select {
 		case text := <-a.output:

@@ -7,8 +7,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"strconv"
-	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -137,12 +135,8 @@ func installStub(thread *ptrace.Thread) error {
 	return thread.InstallStub(maps, int(mem.Fd()))
 }
 
-func (b *bash) children() (pids []int) {
-	text, _ := os.ReadFile(fmt.Sprintf("/proc/%d/task/%[1]d/children", b.pid))
-	for field := range strings.FieldsSeq(string(text)) {
-		pid, _ := strconv.Atoi(field)
-		pids = append(pids, pid)
-	}
+func (b *bash) children() []int {
+	pids, _ := procfs.Process(b.pid).Children(b.pid)
 	return pids
 }
 
@@ -271,3 +265,5 @@ func (b *bash) prints(source, stdout string) {
 		b.Fatalf("%.200q gave %+v, want the output %.200q", source, got, stdout)
 	}
 }
+
+func (b *bash) create(name string) { b.check(os.WriteFile(filepath.Join(b.dir, name), nil, 0o600)) }

@@ -3,6 +3,8 @@ package shell
 import (
 	"fmt"
 	"io"
+	"regexp"
+	"slices"
 	"strings"
 )
 
@@ -26,7 +28,49 @@ func Encode(line string) []byte {
 			text = append(text, b)
 		}
 	}
-	return fmt.Appendf(nil, "%10d%s", len(text), text)
+	// The flag has bash check the syntax first. That costs a fork, so most lines are spared it.
+	flag := '.'
+	if mayLeaveHeredocOpen(line) || mayLeaveSubstitutionOpen(line) {
+		flag = '?'
+	}
+	return fmt.Appendf(nil, "%c%10d%s", flag, len(text), text)
+}
+
+var (
+	heredocOperator = regexp.MustCompile(`<<<|<<(-?)[ \t]*([^\s;&|<>()]+)`)
+	unquote         = strings.NewReplacer(`"`, "", `'`, "", `\`, "")
+)
+
+func mayLeaveHeredocOpen(source string) bool {
+	var open [][]string
+	for line := range strings.SplitSeq(source, "\n") {
+		if len(open) == 0 {
+			if strings.Contains(line, "<<") {
+				open = slices.DeleteFunc(heredocOperator.FindAllStringSubmatch(line, -1), func(m []string) bool { return m[0] == "<<<" })
+			}
+			continue
+		}
+		if stripsTabs := open[0][1] == "-"; stripsTabs {
+			line = strings.TrimLeft(line, "\t")
+		}
+		if line == unquote.Replace(open[0][2]) {
+			open = open[1:]
+		}
+	}
+	return len(open) > 0
+}
+
+func mayLeaveSubstitutionOpen(source string) bool {
+	depth := 0
+	for i := 1; i < len(source); i++ {
+		switch {
+		case source[i] == '(' && (depth > 0 || strings.IndexByte("$<>", source[i-1]) >= 0):
+			depth++
+		case source[i] == ')' && depth > 0:
+			depth--
+		}
+	}
+	return depth > 0
 }
 
 func hasCommand(source string) bool {

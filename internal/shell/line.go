@@ -70,7 +70,10 @@ func (s *Shell) Submit(source, stdout, stderr, status *os.File) error {
 // A line that has not begun never will, and has its status by the second call.
 func (s *Shell) Abort() error {
 	s.cancelWaiting()
-	return s.host.Signal(abortSignal)
+	err := s.host.Signal(abortSignal)
+	// Bash is at a prompt with no status given if it has dropped a line that replaced PROMPT_COMMAND.
+	s.terminal.wake()
+	return err
 }
 
 func (s *Shell) cancelWaiting() {
@@ -94,8 +97,7 @@ func (s *Shell) announce(line *waitingLine) {
 	var pressed time.Time
 	presses := 0
 	for pause := firstLook; s.stillWaiting(line); pause = min(2*pause, slowestLook) {
-		if presses < mostPresses && time.Since(pressed) > pressAgainAfter && s.terminal.atPrompt() {
-			s.terminal.press(wakeKey)
+		if presses < mostPresses && time.Since(pressed) > pressAgainAfter && s.terminal.wake() {
 			pressed = time.Now()
 			presses++
 		}

@@ -1,8 +1,15 @@
 package shell_test
 
 import (
+	"fmt"
+	"os"
 	"regexp"
+	"slices"
+	"strings"
 	"testing"
+
+	"github.com/deltabox/deltabox/internal/procfs"
+	"github.com/deltabox/deltabox/internal/shell"
 )
 
 // step is a line and its result. The patterns must match the whole output.
@@ -17,16 +24,22 @@ var scripts = map[string][]step{
 		{source: `mkdir d; cd d; v=1; declare -A m=([k]=2); f() { echo 3; }; alias a='echo 4'; shopt -s nullglob; set -- 5`},
 		{source: `echo ${PWD##*/} $v ${m[k]} $1 none*; f; a`, stdout: "d 1 2 5\n3\n4\n"},
 	},
-	"streams":      {{source: `echo out; echo err >&2; [[ -t 0 || -t 1 || -t 2 ]]`, status: 1, stdout: "out\n", stderr: "err\n"}},
-	"last status":  {{source: `(exit 7)`, status: 7}, {source: `echo $?`, stdout: "7\n"}, {source: `exit 9`, status: 9}, {source: `echo $?`, stdout: "9\n"}},
-	"no command":   {{source: `false`, status: 1}, {source: ``}, {source: `false`, status: 1}, {source: " # note\n"}},
-	"heredoc":      {{source: "v=x; cat <<END\n$v\n\ty\nEND", stdout: "x\n\ty\n"}, {source: "shopt -s extglob\ncat <<<@(a)$((1<<2))", stdout: `@\(a\)4\n`}},
-	"open heredoc": {{source: "cat <<END\nx", status: 2, stderr: ".*here-document.*"}},
+	"streams":     {{source: `echo out; echo err >&2; [[ -t 0 || -t 1 || -t 2 ]]`, status: 1, stdout: "out\n", stderr: "err\n"}},
+	"last status": {{source: `(exit 7)`, status: 7}, {source: `echo $?`, stdout: "7\n"}, {source: `exit 9`, status: 9}, {source: `echo $?`, stdout: "9\n"}},
+	"no command":  {{source: `false`, status: 1}, {source: ``}, {source: `false`, status: 1}, {source: " # note\n"}},
+	"heredoc":     {{source: "v=x; cat <<END\n$v\n\ty\nEND", stdout: "x\n\ty\n"}, {source: "shopt -s extglob\ncat <<<@(a)$((1<<2))", stdout: `@\(a\)4\n`}},
+	"open heredoc": {
+		{source: "cat <<END\nx", status: 2, stderr: ".*here-document.*"},
+		{source: "cat <<A <<-'B'\nA\n B", status: 2, stderr: ".*here-document.*"},
+		{source: "a=(;)\nkept=no\ncat <<END", status: 2, stderr: ".*syntax error.*"},
+		{source: "echo '<<END $(' # <<END", stdout: `<<END \$\(\n`},
+	},
 	"syntax errors": {
 		{source: `if then`, status: 2, stderr: ".*syntax error.*"},
 		{source: `echo "a`, status: 2, stderr: ".*unexpected EOF.*"},
 		{source: `echo 'a`, status: 2, stderr: ".*unexpected EOF.*"},
 		{source: `echo $(a`, status: 2, stderr: ".*unexpected EOF.*"},
+		{source: `cat <(a "$(b)"`, status: 2, stderr: ".*unexpected EOF.*"},
 		{source: `echo ${a`, status: 2, stderr: ".*unexpected EOF.*"},
 		{source: `{ echo`, status: 2, stderr: ".*syntax error.*"},
 		{source: `[[ a b ]]`, status: 2, stderr: ".*conditional.*"},
@@ -53,6 +66,7 @@ var scripts = map[string][]step{
 		{source: `set -u; echo $missing; echo no`, status: 1, stderr: ".*unbound variable\n"},
 		{source: `echo ${missing?}; echo no`, status: 1, stderr: ".*missing.*"},
 		{source: `set +e; false; echo yes`, stdout: "yes\n"},
+		{source: `sleep 100 & jobs`, stdout: ".*sleep 100 &\n"},
 	},
 	"nounset": {{source: `set -u; echo $missing; echo no`, status: 1, stderr: ".*unbound variable\n"}},
 	"xtrace": {
@@ -98,7 +112,7 @@ var scripts = map[string][]step{
 		{source: `jobs`, stdout: `\[1\]\+ +Running +sleep 1000 &\n`},
 		{source: `kill %1; wait $! 2>/dev/null`, status: 143},
 	},
-	"descriptors": {{source: `ls /proc/self/fd`, stdout: "0\n1\n2\n3\n"}},
+	"descriptors": {{source: `ls /proc/self/fd | grep -c '^24[0-9]$'`, status: 1, stdout: "0\n"}},
 }
 
 const bashrc = `cat >bashrc <<'END'
@@ -131,5 +145,102 @@ func TestLines(t *testing.T) {
 			}
 			b.prints(`echo "$kept"`, "yes\n")
 		})
+	}
+}
+
+func TestLongLine(t *testing.T) {
+	text := strings.Repeat("é\t\\0123456789ab\n", 1<<16)
+	start(t).prints("printf %s '"+text+"'", text)
+}
+
+func TestHalfALineDoesNotRun(t *testing.T) {
+	b := start(t)
+	encoded := shell.Encode("v=ran; : more")
+	if got := b.submitEncoded(encoded[:len(encoded)-2]).wait(); got.status != 130 {
+		t.Errorf("got %+v", got)
+	}
+	b.prints(`echo "$v"`, "\n")
+}
+
+func TestLinesLeaveNoTrace(t *testing.T) {
+	b := start(t)
+	b.prints(`:`, "")
+	bash := procfs.Process(b.pid)
+	descriptors := func() []int {
+		fds, err := bash.Descriptors()
+		b.check(err)
+		return slices.DeleteFunc(fds, func(fd int) bool {
+			target, _ := bash.Link(fmt.Sprint("fd/", fd))
+			own, _ := os.Readlink(fmt.Sprint("/proc/self/fd/", fd))
+			inherited := fd > 3 && target == own && !strings.HasPrefix(target, "pipe:")
+			return inherited || strings.HasPrefix(target, "/dev/pts/")
+		})
+	}
+	for _, source := range []string{`v=1`, `exit 3`, `if then`, ": <<END\nEND", `set -e; false`} {
+		b.submit(source).wait()
+		b.until("bash to hold only its terminal", func() bool { return len(descriptors()) == 0 })
+	}
+	b.prints(`history`, "")
+
+	stat, err := bash.Read("stat")
+	b.check(err)
+	if childFaults := strings.Fields(stat)[10]; childFaults != "0" || len(b.children()) > 0 {
+		t.Errorf("bash has forked: %s", stat)
+	}
+	if files, _ := os.ReadDir(b.dir); len(files) > 0 {
+		t.Errorf("bash wrote %v", files)
+	}
+}
+
+func TestNoStatus(t *testing.T) {
+	for _, source := range []string{`exec sleep 1000`, `kill -KILL $$`, `builtin exit 3`} {
+		if got := start(t).submit(source).wait(); got.status != noStatus {
+			t.Errorf("%s gave %+v", source, got)
+		}
+	}
+}
+
+func TestClosedOutputEndsTheLine(t *testing.T) {
+	b := start(t)
+	l := b.submit(`kept=yes; : >begun; while :; do echo; done`)
+	b.awaitFile("begun")
+	l.stdout.Close()
+	if got := l.wait(); got.status != 141 {
+		t.Errorf("status %d", got.status)
+	}
+	b.prints(`echo $kept`, "yes\n")
+}
+
+func TestNewShellTakesOver(t *testing.T) {
+	b := start(t)
+	b.prints(`v=1`, "")
+	b.reopen()
+	l := b.submit(`v+=2; : >begun; while :; do :; done`)
+	b.awaitFile("begun")
+	b.reopen()
+	if got := l.abort(nobody); got.status != 130 {
+		t.Errorf("got %+v", got)
+	}
+	b.prints(`echo $v`, "12\n")
+}
+
+// A rollback can bring back a line that the daemon has forgotten.
+func TestLineWaitsForAForgottenOne(t *testing.T) {
+	b := start(t)
+	b.submit(`: >begun; until [[ -e release ]]; do :; done; v=old; exit 7`)
+	b.awaitFile("begun")
+	b.reopen()
+	l := b.submit(`echo $v`)
+	b.create("release")
+	if got := l.wait(); got != (result{stdout: "old\n"}) {
+		t.Errorf("got %+v", got)
+	}
+}
+
+func BenchmarkLine(tb *testing.B) {
+	b := start(tb)
+	b.prints(`:`, "")
+	for tb.Loop() {
+		b.prints(`:`, "")
 	}
 }

@@ -17,15 +17,20 @@ declare -A __deltabox=(
 	[status]=0     # of the last line
 	[source]=''    # of the line that is starting
 	[options]=''   # letters of `set` options to turn on when a line starts
-	[prompt_at]='' # LINENO at the last primary prompt, if known
+	[prompt_at]='' # the command number at a primary prompt; -1 at a secondary one; empty if unknown
+	[thrown_at]=-2 # the command number at the last __deltabox_throw
+	[number]='\#'
 	[stashed]=''   # whether typed text has been put aside
 )
 
 # A line runs from PROMPT_COMMAND: outside any function, trap or readline call, and with job
 # announcements off. The braces keep the rest out of a `set -x` trace.
-__deltabox[hook]='if { __deltabox_begin "$?" "$LINENO"; } 2>/dev/null; then '\
+__deltabox[hook]='if { __deltabox_begin "$?"; } 2>/dev/null; then '\
 '\builtin eval -- "${__deltabox[source]}" </dev/null >&243 2>&244; '\
 'fi; { __deltabox_end "$?" && \builtin :; } 2>/dev/null'
+
+# As part of PS2 this shows nothing.
+__deltabox[secondary]='${__deltabox[none$((__deltabox[prompt_at]=-1))]-}'
 
 # __deltabox_mark tells the daemon something through the terminal, which bash keeps at 255.
 __deltabox_mark() {
@@ -51,6 +56,7 @@ __deltabox_hook() {
 # __deltabox_guard renews what keeps the shell alive and reachable, since any command can undo it.
 __deltabox_guard() {
 	__deltabox_hook
+	[[ ${PS2-} == *"${__deltabox[secondary]}"* ]] || PS2=${PS2-}${__deltabox[secondary]}
 	builtin set -o errtrace
 	builtin trap '{ __deltabox_failed "$?" "$_"; } 2>/dev/null' ERR
 	builtin trap '{ __deltabox_failed "$?"; } 2>/dev/null' EXIT
@@ -63,25 +69,28 @@ __deltabox_guard() {
 	if [[ -o posix ]]; then builtin enable -n exit; else builtin enable exit; fi
 }
 
+__deltabox_is_modern() { ((BASH_VERSINFO[0] * 10 + BASH_VERSINFO[1] >= 51)); }
+
 __deltabox_waiting() { builtin read -r -t 0 -u 241; }
 
 # __deltabox_begin succeeds if there is a line to run, and gets it ready.
 __deltabox_begin() {
 	__deltabox[typed_status]=$1
-	__deltabox[prompt_at]=$2
-	__deltabox_mark prompt "$1"
+	__deltabox[prompt_at]=${__deltabox[number]@P}
+	# After a throw, $? is ours and not the user's.
+	__deltabox_mark prompt "$((__deltabox[prompt_at] == __deltabox[thrown_at] ? 0 : $1))"
 	# A line that was thrown to the top level has skipped the rest of its hook.
 	__deltabox_report "$1"
 	__deltabox_waiting && __deltabox_take
 }
 
 __deltabox_take() {
-	local ticket='' length='' text=''
+	local ticket='' header='' text=''
 	builtin read -r -N 1 -u 241 ticket
 	if [[ $ticket ]]; then
-		builtin read -r -N 10 -u 242 length && builtin read -r -N "$length" -u 242 text || text=''
+		builtin read -r -N 11 -u 242 header && builtin read -r -N "${header:1}" -u 242 text || text=''
 	fi
-	command exec 241<&- 242<&-
+	exec 241<&- 242<&-
 	__deltabox[phase]=ended
 	if [[ -z $text ]]; then
 		# The line was cancelled, or its sender went away halfway through it.
@@ -92,7 +101,7 @@ __deltabox_take() {
 	__deltabox_guard
 	__deltabox[options]+=${-//[^exv]/}
 	builtin set +exv
-	if [[ $text == *'<<'* ]] && ! __deltabox_check_syntax 2>&244; then
+	if [[ $header == '?'* ]] && ! __deltabox_check_syntax; then
 		__deltabox[status]=2
 		return 1
 	fi
@@ -100,18 +109,20 @@ __deltabox_take() {
 	__deltabox_mark show
 }
 
-# Bash only warns of an unterminated heredoc and then runs it. Inside braces it is a syntax error.
+# Bash runs an unterminated heredoc with a warning, and early 5.2 corrupts its heap at an unterminated
+# `$(`. Inside braces both are plain syntax errors. The second pass is for a message that names no brace.
 __deltabox_check_syntax() {
-	local patterns=-u result=0
-	builtin shopt -q extglob && patterns=-s
-	# The line may turn this on before it uses it.
-	builtin shopt -s extglob
-	__deltabox_parse || result=1
-	builtin shopt "$patterns" extglob
-	return "$result"
+	__deltabox_parse $'\n\n}' && return
+	__deltabox_parse '' 2>&244
+	return 1
 }
 
-__deltabox_parse() { builtin eval $'return 0; { :\n'"${__deltabox[source]}"$'\n\n}'; }
+# This needs a subshell, because an interactive shell runs whatever follows some syntax errors.
+__deltabox_parse() (
+	# The line may turn this on before it uses it.
+	builtin shopt -s extglob
+	builtin eval "return 0; { :; ${__deltabox[source]}$1"
+)
 
 # __deltabox_enter is the first command of every line. It leaves $? as the last line did.
 __deltabox_enter() {
@@ -145,12 +156,16 @@ __deltabox_report() {
 	__deltabox_settle "$1"
 	__deltabox_hold_errexit
 	[[ ${__deltabox[phase]} == ended ]] || return 0
+	# Thrown out of a trap, older versions believe that they are still in it until another has run.
+	__deltabox_is_modern || builtin kill -URG "$$"
+	# An abort amid the forks of a pipeline leaves its process group behind for the next job to join.
+	((__deltabox[status] != 130)) || (builtin :)
 	__deltabox_restore_options xv
 	# After a rollback to the middle of a line, the descriptors may already be the next line's.
 	if ! __deltabox_waiting; then
 		# Once the status is out they certainly may be, so it goes through a temporary copy.
 		{
-			command exec 243>&- 244>&- 245>&-
+			exec 243>&- 244>&- 245>&-
 			builtin printf '%d\n' "${__deltabox[status]}"
 		} >&245
 	fi
@@ -169,7 +184,10 @@ __deltabox_throw() {
 	__deltabox_settle "$1"
 	__deltabox_hold_errexit
 	__deltabox_hook
+	__deltabox[thrown_at]=${__deltabox[number]@P}
 	[[ -z ${__deltabox[stashed]} ]] || __deltabox_mark hide
+	# Older versions would die of the signal. A builtin with too many arguments has much the same effect.
+	__deltabox_is_modern || builtin shift 0 0
 	builtin trap - INT
 	builtin kill -INT "$$"
 	builtin :
@@ -194,7 +212,10 @@ __deltabox_exit() {
 		builtin enable exit
 		builtin exit "${1-$status}" 2>&249
 	elif [[ $# == 0 ]]; then
-		:
+		if [[ ${__deltabox[phase]} == idle ]] &&
+			((__deltabox[prompt_at] == __deltabox[thrown_at] && status == __deltabox[typed_status])); then
+			status=0
+		fi
 	elif [[ $1 =~ ^([-+]?)([0-9]+)$ ]]; then
 		status=$((${BASH_REMATCH[1]}10#${BASH_REMATCH[2]} & 255))
 	else
@@ -210,12 +231,12 @@ exit() { { __deltabox_exit "$?" "$@"; } 249>&2 2>/dev/null; }
 # The daemon's key is a macro of three steps: put typed text aside, accept the empty line so that the
 # hook runs, and bring the text back at the next prompt.
 __deltabox_stash() {
-	local step=redraw-current-line
+	local step=redraw-current-line number=${__deltabox[number]@P}
 	__deltabox_hook
-	if ! __deltabox_waiting; then
+	if [[ ${__deltabox[phase]} == idle ]] && ! __deltabox_waiting; then
 		:
-	elif [[ ${__deltabox[prompt_at]:-$1} != "$1" ]]; then
-		# Accepting a continuation line could run half of the user's command.
+	elif [[ ${__deltabox[prompt_at]:-$number} != "$number" ]]; then
+		# Accepting a line now could run half of the user's command, or answer its `read -e`.
 		__deltabox_mark unfinished
 	else
 		__deltabox_mark hide
@@ -238,6 +259,7 @@ __deltabox_bind() {
 }
 
 __deltabox_bind '"\e[7770~": "\e[7771~\e[7772~\e[7773~"'
-__deltabox_bind -x '"\e[7771~": { __deltabox_stash $LINENO; } 2>/dev/null'
+__deltabox_bind -x '"\e[7771~": { __deltabox_stash; } 2>/dev/null'
 __deltabox_bind -x '"\e[7773~": { __deltabox_unstash; } 2>/dev/null'
 __deltabox_guard
+__deltabox[prompt_at]=${__deltabox[number]@P}

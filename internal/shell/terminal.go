@@ -36,11 +36,15 @@ func (t terminal) hasShell() (alive bool) {
 	return alive
 }
 
-// atPrompt reports whether the next key would go to bash's line editor.
-func (t terminal) atPrompt() (ready bool) {
+// wake presses wakeKey if it would go to bash's line editor, and reports whether it did.
+func (t terminal) wake() (ready bool) {
 	t.control(func(master int) {
-		ready = editingLine(master) && !hasTypeAhead(master) && editingLine(master) && leaderInForeground(master)
+		// The modes are checked again because bash may have just read an Enter.
+		ready = editingLine(master) && !hasTypeAhead(master) && leaderInForeground(master) && editingLine(master)
 	})
+	if ready {
+		t.press(wakeKey)
+	}
 	return ready
 }
 
