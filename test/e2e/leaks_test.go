@@ -1,0 +1,98 @@
+package e2e_test
+
+import (
+	"fmt"
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/deltabox/deltabox/internal/home"
+)
+
+// Other daemons may run on the host, so each search here is for what can be traced to ours.
+
+func hostPids() (pids []int) {
+	entries, _ := os.ReadDir("/proc")
+	for _, entry := range entries {
+		if pid, err := strconv.Atoi(entry.Name()); err == nil {
+			pids = append(pids, pid)
+		}
+	}
+	return pids
+}
+
+// hostProcFile is empty for a process that has ended.
+func hostProcFile(pid int, name string) string {
+	content, _ := os.ReadFile(fmt.Sprintf("/proc/%d/%s", pid, name))
+	return string(content)
+}
+
+func sandboxCgroupOf(pid int) string {
+	for line := range strings.Lines(hostProcFile(pid, "cgroup")) {
+		if name := path.Base(strings.TrimSpace(line)); strings.HasPrefix(name, "deltabox-") {
+			return name
+		}
+	}
+	return ""
+}
+
+func (d *daemon) owns(pid int) bool {
+	return slices.Contains(strings.Split(hostProcFile(pid, "environ"), "\x00"), home.Variable+"="+d.home)
+}
+
+// noteCgroups remembers those of the daemon's children, which are its sandboxes' inits.
+func (d *daemon) noteCgroups() (found int) {
+	for _, pid := range hostPids() {
+		if !strings.Contains(hostProcFile(pid, "status"), fmt.Sprintf("\nPPid:\t%d\n", d.pid)) {
+			continue
+		}
+		if name := sandboxCgroupOf(pid); name != "" {
+			d.cgroups.Store(name, true)
+			found++
+		}
+	}
+	return found
+}
+
+func (d *daemon) leaks() (leaks []string) {
+	for _, pid := range hostPids() {
+		if _, ours := d.cgroups.Load(sandboxCgroupOf(pid)); ours || d.owns(pid) {
+			leaks = append(leaks, fmt.Sprintf("process %d %q", pid, hostProcFile(pid, "cmdline")))
+		}
+	}
+	_ = filepath.WalkDir("/sys/fs/cgroup", func(dir string, _ fs.DirEntry, _ error) error {
+		if _, ours := d.cgroups.Load(filepath.Base(dir)); ours {
+			leaks = append(leaks, "cgroup "+dir)
+		}
+		return nil
+	})
+	// These paths may be relative to a mount, so only the home's own name is sure to be in them.
+	name := filepath.Base(d.home)
+	loops, _ := filepath.Glob("/sys/block/loop*/loop/backing_file")
+	for _, record := range append(loops, "/proc/self/mountinfo") {
+		content, _ := os.ReadFile(record)
+		for line := range strings.Lines(string(content)) {
+			if strings.Contains(line, name) {
+				leaks = append(leaks, record+": "+strings.TrimSpace(line))
+			}
+		}
+	}
+	return leaks
+}
+
+// checkLeaks allows for the kernel, which releases mounts and loop devices in the background.
+func (d *daemon) checkLeaks() error {
+	leaks := d.leaks()
+	for deadline := time.Now().Add(patience / 4); len(leaks) > 0; leaks = d.leaks() {
+		if time.Now().After(deadline) {
+			return fmt.Errorf("the daemon left behind:\n%s", strings.Join(leaks, "\n"))
+		}
+		time.Sleep(20 * time.Millisecond)
+	}
+	return nil
+}

@@ -1,0 +1,106 @@
+package e2e_test
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/deltabox/deltabox/client"
+)
+
+// unsavables are the variants of testdata/state/unsavable.c.
+var unsavables = []struct {
+	variant string
+	kind    string // a pattern for the refusal
+	held    bool   // by a process, and not only by the namespace
+}{
+	{"unix_socket", "socket", true},
+	{"tcp_socket", "socket", true},
+	{"epoll", "epoll|eventpoll", true},
+	{"eventfd", "eventfd", true},
+	{"timerfd", "timerfd", true},
+	{"signalfd", "signalfd", true},
+	{"pidfd", "pidfd", true},
+	{"inotify", "inotify", true},
+	{"fifo", "fifo|named pipe", true},
+	{"memfd", "memfd", true},
+	{"shared_anonymous", "shared.* (memory|mapping)", true},
+	{"sysv_shm", "system v.*(shared memory|shm)", false},
+	{"sysv_sem", "system v.*sem", false},
+	{"sysv_msg", "system v.*(message|msg)", false},
+	{"posix_queue", "message queue", false},
+	{"posix_timer", "posix timer", true},
+	{"flock", `\bf?lock`, true},
+	{"record_lock", `\block`, true},
+	{"ofd_lock", `\block`, true},
+	{"unlinked", "deleted", true},
+	{"seccomp", "seccomp", true},
+	{"chroot", "chroot", true},
+	{"traced", "trace", true},
+}
+
+func TestRefusal(t *testing.T) {
+	for _, object := range unsavables {
+		t.Run(object.variant, func(t *testing.T) {
+			s := state{program: "unsavable", variant: object.variant}.setUp(newBox(t))
+			s.wreck()
+			holding, ids := s.damage(), s.checkpointIDs()
+
+			patterns := []string{object.kind, "--files-only"}
+			if object.held {
+				patterns = append(patterns, anyPidOf(s.box))
+			}
+			_, err := s.Checkpoint(limited(t), client.CheckpointOptions{Label: "wanted"})
+			failsWith(t, "the checkpoint", err, client.ErrRefused, patterns...)
+			equal(t, "the program's view after the refusal", s.damage(), holding)
+			equal(t, "the checkpoints after the refusal", s.checkpointIDs(), ids)
+			equal(t, "the head after the refusal", s.log().Head, s.saved.Id)
+
+			s.sh("echo kept >note")
+			filesOnly := s.checkpointWith(client.CheckpointOptions{Label: "wanted", FilesOnly: true})
+			if !filesOnly.FilesOnly || filesOnly.Processes != 0 {
+				t.Errorf("the files-only checkpoint is %v", filesOnly)
+			}
+			equal(t, "the program's view after a files-only checkpoint", s.damage(), holding)
+
+			s.rollback(s.saved, automatic)
+			s.expectIntact("after a rollback to before the object")
+			s.checkpoint()
+
+			s.wreck()
+			response := s.rollback(filesOnly, automatic)
+			if !strings.Contains(strings.Join(response.Warnings, "\n"), "process") {
+				t.Errorf("the warnings %q do not say that the processes are gone", response.Warnings)
+			}
+			equal(t, "the processes ended", response.Ended, s.saved.Processes)
+			equal(t, "the processes after a rollback to files alone", describe(s.box.processes()), "")
+			equal(t, "the file", s.sh("cat note"), "kept")
+
+			s.rollback(s.saved, automatic)
+			s.expectIntact("after a rollback from files alone")
+		})
+	}
+}
+
+func anyPidOf(b box) (pattern string) {
+	var pids []string
+	for _, process := range b.processes() {
+		pids = append(pids, fmt.Sprint(process.Pid))
+	}
+	return `\bpid (` + strings.Join(pids, "|") + `)\b`
+}
+
+func TestShutdownKeepsTheFilesOfAnUnsavableSandbox(t *testing.T) {
+	d := ownDaemon(t)
+	s := state{program: "unsavable", variant: "eventfd"}.setUp(d.newBox(t, client.CreateOptions{}))
+	s.wreck()
+	s.sh("echo kept >note")
+	warnings := strings.Join(d.restart(t), "\n")
+	if !strings.Contains(warnings, s.Name()) || !strings.Contains(warnings, "eventfd") {
+		t.Errorf("the warnings %q do not name the sandbox and the eventfd", warnings)
+	}
+	equal(t, "the file", s.sh("cat note"), "kept")
+	equal(t, "the processes", describe(s.box.processes()), "")
+	s.rollback(s.saved, automatic)
+	s.expectIntact("after a rollback to before the object")
+}

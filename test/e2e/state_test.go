@@ -1,0 +1,191 @@
+package e2e_test
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	v1 "github.com/deltabox/deltabox/api/deltabox/v1"
+	"github.com/deltabox/deltabox/client"
+)
+
+// state is a program in testdata/state and one of its ways to wreck itself.
+type state struct {
+	program, variant string
+	// patchable means that the wreck must be undone with no process rebuilt.
+	patchable bool
+}
+
+var states = []state{
+	{"anonymous_memory", "", true},
+	{"reservation", "", true},
+	{"brk", "grown", true},
+	{"brk", "shrunk", true},
+	{"stack", "", true},
+	{"fork_advice", "", true},
+	{"private_mapping", "", true},
+	{"private_mapping", "deleted", false},
+	{"private_mapping", "replaced", false},
+	{"executable", "deleted", false},
+	{"executable", "replaced", false},
+	{"shared_mapping", "", true},
+	{"registers", "", true},
+	{"threads", "", true},
+	{"threads", "started", true},
+	{"threads", "ended", true},
+	{"signal_handlers", "", true},
+	{"pending_signals", "", true},
+	{"timers", "", true},
+	{"attributes", "", true},
+	{"attributes", "nice", false},
+	{"attributes", "hard_limit", false},
+	{"attributes", "no_new_privs", false},
+	{"credentials", "swapped", false},
+	{"credentials", "dropped", false},
+	{"open_files", "", true},
+	{"inherited_files", "", true},
+	{"directory", "", true},
+	{"pipes", "", true},
+	{"pipes", "closed", true},
+	{"terminal", "", true},
+	{"process_tree", "forked", true},
+	{"process_tree", "new_groups", false},
+	{"process_tree", "new_session", false},
+	{"zombies", "added", true},
+	{"zombies", "reaped", false},
+	{"stopped_children", "", true},
+	{"exec", "", false},
+	{"blocked_calls", "", true},
+}
+
+func (s state) String() string { return strings.TrimSuffix(s.program+"-"+s.variant, "-") }
+
+// subject is a state program that is set up, and the checkpoint taken right after.
+type subject struct {
+	box
+	pid       int
+	processes string
+	saved     *v1.Checkpoint
+}
+
+func (s state) setUp(b box) subject {
+	b.t.Helper()
+	pid := b.start(s.program, s.variant)
+	return subject{b, pid, describe(b.processes()), b.checkpoint()}
+}
+
+// expectIntact may use the state up.
+func (s subject) expectIntact(when string) {
+	s.t.Helper()
+	listed := describe(s.box.processes())
+	if answer := s.ask(s.pid, "check"); answer != "ok" {
+		s.t.Fatalf("%s, the program finds:\n%s", when, answer)
+	}
+	equal(s.t, "the processes "+when, listed, s.processes)
+}
+
+func (s subject) wreck() {
+	s.t.Helper()
+	s.tell(s.pid, "wreck")
+}
+
+// damage lists what a wreck did. It may use the state up.
+func (s subject) damage() string {
+	s.t.Helper()
+	answer := s.ask(s.pid, "check")
+	if answer == "ok" {
+		s.t.Fatal("the program finds nothing wrong with its wrecked state")
+	}
+	return answer
+}
+
+func TestState(t *testing.T) {
+	for _, state := range states {
+		t.Run(state.String(), func(t *testing.T) {
+			scenario := func(name string, play func(subject)) {
+				t.Run(name, func(t *testing.T) { play(state.setUp(newBox(t))) })
+			}
+			scenario("checkpoint", checkpointAlone)
+			scenario("automatic", func(s subject) { wreckAndRollBack(s, automatic) })
+			if state.patchable {
+				scenario("in_place", func(s subject) { wreckAndRollBack(s, inPlace) })
+			}
+			scenario("killed", killAndRollBack)
+			scenario("jump", jumpBothWays)
+		})
+	}
+}
+
+func checkpointAlone(s subject) {
+	equal(s.t, "the checkpoint's process count", int(s.saved.Processes), strings.Count(s.processes, "\n"))
+	if saved := s.saved.Cost.GetMemoryBytes(); saved == 0 || saved > 64<<20 {
+		s.t.Errorf("the checkpoint saved %d bytes of memory, for a program that touched a few MiB", saved)
+	}
+	s.checkpoint()
+	s.expectIntact("after two checkpoints")
+}
+
+func wreckAndRollBack(s subject, strategy v1.Strategy) {
+	for round := 1; round <= 2; round++ {
+		s.wreck()
+		response := s.rollback(s.saved, strategy)
+		s.expectIntact(fmt.Sprintf("after wreck %d and a rollback that patched %d and rebuilt %d", round, response.Patched, response.Rebuilt))
+		// The check may have ended processes, so undoing it is never forced to be in place.
+		s.rollback(s.saved, automatic)
+	}
+	s.expectIntact("after undoing a check")
+}
+
+func killAndRollBack(s subject) {
+	s.killAll()
+	response := s.rollback(s.saved, automatic)
+	equal(s.t, "the processes patched and rebuilt", []uint32{response.Patched, response.Rebuilt}, []uint32{0, s.saved.Processes})
+	ofRebuilt := s.checkpoint()
+	s.expectIntact("after SIGKILL and a rollback")
+	s.rollback(ofRebuilt, rebuild)
+	s.expectIntact("when rebuilt from a checkpoint of rebuilt processes")
+}
+
+func jumpBothWays(s subject) {
+	s.wreck()
+	wrecked := s.checkpoint()
+	damage := s.damage()
+	for _, strategy := range []v1.Strategy{automatic, rebuild, automatic} {
+		s.rollback(s.saved, strategy)
+		s.expectIntact("after jumping back, " + strategyNames[strategy])
+		s.rollback(wrecked, strategy)
+		equal(s.t, "the damage after jumping forward, "+strategyNames[strategy], s.damage(), damage)
+	}
+}
+
+func TestStateOutlastsTheDaemon(t *testing.T) {
+	d := ownDaemon(t)
+	var subjects []subject
+	for _, state := range states {
+		subjects = append(subjects, state.setUp(d.newBox(t, client.CreateOptions{})))
+	}
+	equal(t, "the shutdown's warnings", d.restart(t), nil)
+	for i, s := range subjects {
+		t.Run(states[i].String(), func(t *testing.T) {
+			s.box = s.in(t)
+			// A saved sandbox lists its processes only once it is used.
+			s.sh("true")
+			s.expectIntact("after a restart")
+			s.rollback(s.saved, automatic)
+			s.expectIntact("after a rollback to a checkpoint of the earlier daemon")
+			s.killAll()
+		})
+	}
+}
+
+func TestNextPidIsRestored(t *testing.T) {
+	b := newBox(t)
+	b.start("worker")
+	saved := b.checkpoint()
+	next := b.detach("sleep", "1000")
+	for _, strategy := range []v1.Strategy{inPlace, rebuild} {
+		b.sh("/bin/true; /bin/true; /bin/true")
+		equal(t, "the processes ended", b.rollback(saved, strategy).Ended, 1)
+		equal(t, "the next pid, "+strategyNames[strategy], b.detach("sleep", "1000"), next)
+	}
+}
