@@ -88,7 +88,7 @@ func compilePrograms() error {
 			}
 		}
 	}
-	return runOnHost("chmod", "-R", "a+rX", programsOnHost())
+	return errors.Join(runOnHost("cp", "testdata/ledger.py", programsOnHost()), runOnHost("chmod", "-R", "a+rX", programsOnHost()))
 }
 
 func runOnHost(argv ...string) error {

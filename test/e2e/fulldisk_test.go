@@ -1,0 +1,98 @@
+package e2e_test
+
+import (
+	"bufio"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"syscall"
+	"testing"
+
+	"github.com/deltabox/deltabox/client"
+	"github.com/deltabox/deltabox/internal/home"
+)
+
+// daemonOnSmallDisk mounts a tmpfs in a private namespace, which this process reaches through /proc.
+func daemonOnSmallDisk(t *testing.T) *daemon {
+	t.Helper()
+	dir, err := os.MkdirTemp(scratch, "home-")
+	must(t, err)
+	holder := exec.Command("unshare", "--mount", "--propagation", "private", "sh", "-c",
+		`mount -t tmpfs -o size=512m,mode=700 tmpfs "$1" && echo mounted && exec cat`, "sh", dir)
+	holder.Stderr = os.Stderr
+	lifeline, err := holder.StdinPipe()
+	must(t, err)
+	output, err := holder.StdoutPipe()
+	must(t, err)
+	must(t, holder.Start())
+	t.Cleanup(func() { must(t, errors.Join(lifeline.Close(), holder.Wait())) })
+	_, err = bufio.NewReader(output).ReadString('\n')
+	must(t, err)
+
+	process := exec.Command("nsenter", "--mount", "--target", fmt.Sprint(holder.Process.Pid), deltaboxBinary(), "daemon")
+	process.Env = append(os.Environ(), home.Variable+"="+dir)
+	process.Stderr = os.Stderr
+	must(t, process.Start())
+	t.Cleanup(func() {
+		_ = process.Process.Kill()
+		_ = process.Wait()
+	})
+	d := &daemon{home: dir, address: fmt.Sprintf("/proc/%d/root%s", holder.Process.Pid, dir)}
+	eventually(t, "the daemon to answer", func() (any, bool) {
+		err := d.connect()
+		return err, err == nil
+	})
+	t.Cleanup(func() { must(t, d.stop()) })
+	return d
+}
+
+// fillDisk returns the path of a file that takes all the free space.
+func fillDisk(t *testing.T, dir string) string {
+	t.Helper()
+	ballast, err := os.Create(filepath.Join(dir, "ballast"))
+	must(t, err)
+	defer ballast.Close()
+	for block := make([]byte, 1<<20); err == nil; {
+		_, err = ballast.Write(block)
+	}
+	if !errors.Is(err, syscall.ENOSPC) {
+		t.Fatal(err)
+	}
+	return ballast.Name()
+}
+
+func TestFullDisk(t *testing.T) {
+	d := daemonOnSmallDisk(t)
+	b := d.newBox(t, client.CreateOptions{})
+	b.shell("stage=first; echo first >/tmp/note")
+	first := b.checkpoint()
+	// More new memory than any space that the daemon may have set aside.
+	b.shell(`stage=second; echo second >/tmp/note; big=$(head -c 75000000 /dev/urandom | base64 -w0)`)
+	const look = "echo $stage $(</tmp/note) ${#big}"
+
+	ballast := fillDisk(t, d.address)
+	for range 2 {
+		_, err := b.Checkpoint(limited(t), client.CheckpointOptions{Label: "second"})
+		failsWith(t, "a checkpoint on a full disk", err, client.ErrExhausted, "space|full")
+		equal(t, "the sandbox after the failure", b.shell(look), "second second 100000000")
+		equal(t, "the checkpoints after the failure", b.checkpointIDs(), []string{first.Id})
+	}
+	b.rollback(first, automatic)
+	equal(t, "the sandbox after a rollback on a full disk", b.shell(look), "first first 0")
+
+	// Changes that a failed checkpoint saw must still be in the next one.
+	must(t, os.Remove(ballast))
+	b.shell(`stage=third; echo third >/tmp/note; big=$(head -c 75000000 /dev/urandom | base64 -w0)`)
+	const digest = `; printf %s "$big" | cksum`
+	want := b.shell(look + digest)
+	ballast = fillDisk(t, d.address)
+	_, err := b.Checkpoint(limited(t), client.CheckpointOptions{Label: "third"})
+	failsWith(t, "a checkpoint on a disk that is full again", err, client.ErrExhausted, "space|full")
+	must(t, os.Remove(ballast))
+	third := b.checkpointWith(client.CheckpointOptions{Label: "third"})
+	b.rollback(first, automatic)
+	b.rollback(third, rebuild)
+	equal(t, "the sandbox at a checkpoint taken once there was space", b.shell(look+digest), want)
+}
