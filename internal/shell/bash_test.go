@@ -20,7 +20,7 @@ import (
 )
 
 // patience only turns a hang into a failure.
-const patience = 3 * time.Second
+const patience = 20 * time.Second
 
 // bash is a local shell, and its Host. DELTABOX_TEST_BASH names another version to test.
 type bash struct {

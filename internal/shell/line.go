@@ -8,7 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Where startup.bash finds a waiting line.
+// Where startup.sh finds a waiting line.
 const (
 	ticketFD = 241 + iota
 	sourceFD

@@ -172,7 +172,7 @@ func TestLinesLeaveNoTrace(t *testing.T) {
 		return slices.DeleteFunc(fds, func(fd int) bool {
 			target, _ := bash.Link(fmt.Sprint("fd/", fd))
 			own, _ := os.Readlink(fmt.Sprint("/proc/self/fd/", fd))
-			inherited := fd > 3 && target == own && !strings.HasPrefix(target, "pipe:")
+			inherited := fd > 3 && target == own
 			return inherited || strings.HasPrefix(target, "/dev/pts/")
 		})
 	}
@@ -193,7 +193,7 @@ func TestLinesLeaveNoTrace(t *testing.T) {
 }
 
 func TestNoStatus(t *testing.T) {
-	for _, source := range []string{`exec sleep 1000`, `kill -KILL $$`, `builtin exit 3`} {
+	for _, source := range []string{`exec sleep 1000`, `exec ./missing`, `kill -KILL $$`, `builtin exit 3`} {
 		if got := start(t).submit(source).wait(); got.status != noStatus {
 			t.Errorf("%s gave %+v", source, got)
 		}

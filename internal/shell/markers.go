@@ -5,7 +5,7 @@ import (
 	"fmt"
 )
 
-// marker is a message from startup.bash, sent as an escape sequence amid the terminal's output.
+// marker is a message from startup.sh, sent as an escape sequence amid the terminal's output.
 type marker struct{ kind, status int }
 
 const (

@@ -2,7 +2,7 @@
 //
 // A line is bash source that runs at the shell's top level, with pipes for its output and status. The
 // same shell reads its terminal, to which a user can attach. It may be checkpointed at any instant, so
-// all lasting state is inside bash (startup.bash), and a new Shell can take over at any time.
+// all lasting state is inside bash (startup.sh), and a new Shell can take over at any time.
 package shell
 
 import (
@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-//go:embed startup.bash
+//go:embed startup.sh
 var startupSource string
 
 // Program says how to start the shell, as session leader on a new controlling terminal (descriptors

@@ -18,6 +18,7 @@ declare -A __deltabox=(
 	[source]=''    # of the line that is starting
 	[options]=''   # letters of `set` options to turn on when a line starts
 	[prompt_at]='' # the command number at a primary prompt; -1 at a secondary one; empty if unknown
+	[step]=''      # what the middle of the key's macro is bound to
 	[thrown_at]=-2 # the command number at the last __deltabox_throw
 	[number]='\#'
 	[stashed]=''   # whether typed text has been put aside
@@ -107,6 +108,7 @@ __deltabox_take() {
 	fi
 	__deltabox[source]='{ __deltabox_enter && \builtin :; } 2>/dev/null'$'\n'${__deltabox[source]}
 	__deltabox_mark show
+	return 0
 }
 
 # Bash runs an unterminated heredoc with a warning, and early 5.2 corrupts its heap at an unterminated
@@ -180,6 +182,7 @@ __deltabox_settle() {
 }
 
 # __deltabox_throw drops everything that bash is running and goes to the next prompt, as Ctrl-C does.
+# Its argument is the status of the line, if one is running.
 __deltabox_throw() {
 	__deltabox_settle "$1"
 	__deltabox_hold_errexit
@@ -212,6 +215,7 @@ __deltabox_exit() {
 		builtin enable exit
 		builtin exit "${1-$status}" 2>&249
 	elif [[ $# == 0 ]]; then
+		# As the first command after a throw, it would repeat our status and not the user's.
 		if [[ ${__deltabox[phase]} == idle ]] &&
 			((__deltabox[prompt_at] == __deltabox[thrown_at] && status == __deltabox[typed_status])); then
 			status=0
@@ -243,7 +247,8 @@ __deltabox_stash() {
 		__deltabox[stashed]=yes __deltabox[text]=$READLINE_LINE __deltabox[point]=$READLINE_POINT
 		READLINE_LINE='' READLINE_POINT=0 step=accept-line
 	fi
-	__deltabox_bind "\"\\e[7772~\": $step"
+	[[ $step == "${__deltabox[step]}" ]] || __deltabox_bind "\"\\e[7772~\": $step"
+	__deltabox[step]=$step
 }
 
 __deltabox_unstash() {
