@@ -18,7 +18,7 @@ type conversation struct {
 	keys *os.File
 
 	mu     sync.Mutex
-	unread string
+	unread []byte
 }
 
 func converse(t *testing.T, start func(keys io.Reader, screen io.Writer) (*client.Running, error)) *conversation {
@@ -53,7 +53,7 @@ func (b box) attach() *conversation {
 func (c *conversation) Write(output []byte) (int, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.unread += string(output)
+	c.unread = append(c.unread, output...)
 	return len(output), nil
 }
 
@@ -71,8 +71,8 @@ func (c *conversation) expect(text string) (before string) {
 		defer c.mu.Unlock()
 		var after string
 		var found bool
-		if before, after, found = strings.Cut(c.unread, text); found {
-			c.unread = after
+		if before, after, found = strings.Cut(string(c.unread), text); found {
+			c.unread = []byte(after)
 		}
 		return before, found
 	})

@@ -20,7 +20,7 @@ func daemonOnSmallDisk(t *testing.T) *daemon {
 	dir, err := os.MkdirTemp(scratch, "home-")
 	must(t, err)
 	holder := exec.Command("unshare", "--mount", "--propagation", "private", "sh", "-c",
-		`mount -t tmpfs -o size=512m,mode=700 tmpfs "$1" && echo mounted && exec cat`, "sh", dir)
+		`mount -t tmpfs -o size=768m,mode=700 tmpfs "$1" && echo mounted && exec cat`, "sh", dir)
 	holder.Stderr = os.Stderr
 	lifeline, err := holder.StdinPipe()
 	must(t, err)
@@ -66,17 +66,19 @@ func fillDisk(t *testing.T, dir string) string {
 func TestFullDisk(t *testing.T) {
 	d := daemonOnSmallDisk(t)
 	b := d.newBox(t, client.CreateOptions{})
-	b.shell("stage=first; echo first >/tmp/note")
+	// Counting bytes is much quicker than counting characters.
+	b.shell("LC_ALL=C; stage=first; echo first >/tmp/note")
 	first := b.checkpoint()
-	// More new memory than any space that the daemon may have set aside.
-	b.shell(`stage=second; echo second >/tmp/note; big=$(head -c 75000000 /dev/urandom | base64 -w0)`)
+	// More new memory than the page store ever claims space for in advance.
+	const grow = "big=$(head -c 937500 /dev/urandom | base64 -w0); for _ in {1..7}; do big+=$big; done"
+	b.shell("stage=second; echo second >/tmp/note; " + grow)
 	const look = "echo $stage $(</tmp/note) ${#big}"
 
 	ballast := fillDisk(t, d.address)
 	for range 2 {
 		_, err := b.Checkpoint(limited(t), client.CheckpointOptions{Label: "second"})
 		failsWith(t, "a checkpoint on a full disk", err, client.ErrExhausted, "space|full")
-		equal(t, "the sandbox after the failure", b.shell(look), "second second 100000000")
+		equal(t, "the sandbox after the failure", b.shell(look), "second second 160000000")
 		equal(t, "the checkpoints after the failure", b.checkpointIDs(), []string{first.Id})
 	}
 	b.rollback(first, automatic)
@@ -84,7 +86,7 @@ func TestFullDisk(t *testing.T) {
 
 	// Changes that a failed checkpoint saw must still be in the next one.
 	must(t, os.Remove(ballast))
-	b.shell(`stage=third; echo third >/tmp/note; big=$(head -c 75000000 /dev/urandom | base64 -w0)`)
+	b.shell("stage=third; echo third >/tmp/note; " + grow)
 	const digest = `; printf %s "$big" | cksum`
 	want := b.shell(look + digest)
 	ballast = fillDisk(t, d.address)

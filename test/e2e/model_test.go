@@ -14,8 +14,9 @@ import (
 )
 
 const (
-	modelSteps = 1200
-	maxWorkers = 6
+	modelSteps      = 1200
+	stepsBeforeRoot = 100
+	maxWorkers      = 6
 )
 
 // moment is a checkpoint and what the model was when it was taken.
@@ -53,8 +54,13 @@ func TestModel(t *testing.T) {
 			moves := append(w.fileMoves(),
 				move{"allocate", 7, w.allocate}, move{"free", 3, w.free}, move{"write memory", 14, w.writeMemory},
 				move{"drop pages", 3, w.dropPages}, move{"spawn", 2, w.spawn}, move{"fork", 3, w.fork},
-				move{"kill", 3, w.kill}, move{"exec", 2, w.exec},
-				move{"checkpoint", 12, w.save}, move{"rollback", 12, w.rollBack})
+				move{"kill", 3, w.kill}, move{"exec", 2, w.exec})
+			// Rollbacks keep returning near the root of the tree, so it must not be empty.
+			w.spawn()
+			for w.step++; w.step < stepsBeforeRoot; {
+				w.takeOneOf(moves)
+			}
+			moves = append(moves, move{"checkpoint", 12, w.save}, move{"rollback", 12, w.rollBack})
 			for w.step < modelSteps {
 				w.takeOneOf(moves)
 			}
@@ -240,14 +246,15 @@ func (w *walk) exec() bool {
 }
 
 func (w *walk) kill() bool {
-	pid, ok := pick(w.random, w.workers.pids())
-	if ok {
-		w.note("kill pid %d", pid)
-		// The wait does not fork, so that a seed gives the same pids in every run.
-		w.sh(`kill -9 $1 && while [ -e /proc/$1 ]; do :; done`, strconv.Itoa(pid))
-		w.workers.kill(pid)
+	if len(w.workers) < 2 {
+		return false
 	}
-	return ok
+	pid, _ := pick(w.random, w.workers.pids())
+	w.note("kill pid %d", pid)
+	// The wait does not fork, so that a seed gives the same pids in every run.
+	w.sh(`kill -9 $1 && while [ -e /proc/$1 ]; do :; done`, strconv.Itoa(pid))
+	w.workers.kill(pid)
+	return true
 }
 
 func (w *walk) save() bool {
@@ -261,11 +268,11 @@ func (w *walk) save() bool {
 	return true
 }
 
-// pickTarget can reach any checkpoint. Left to chance, most would be early, nearly empty and out of
-// a patch's reach, so it favours the latest that can be patched.
+// pickTarget can reach any checkpoint. Left to chance, most would be out of a patch's reach and the
+// tree would stay shallow, so it favours the latest that can be patched.
 func (w *walk) pickTarget() (moment, bool) {
 	patchable := slices.DeleteFunc(slices.Clone(w.moments), func(m moment) bool { return w.workers.judge(m.workers) != mustPatch })
-	if len(patchable) > 0 && w.random.IntN(3) > 0 {
+	if len(patchable) > 0 && w.random.IntN(4) > 0 {
 		return pick(w.random, patchable[max(0, len(patchable)-4):])
 	}
 	return pick(w.random, w.moments)
@@ -296,9 +303,7 @@ func (w *walk) rollBackInPlace(target moment) *v1.RollbackResponse {
 	if verdict == mustPatch || verdict == mayRefuse && !errors.Is(err, client.ErrRefused) {
 		must(w.t, err)
 		equal(w.t, "the processes rebuilt", response.Rebuilt, 0)
-		if len(target.workers) > 0 {
-			w.counts["patched in place"]++
-		}
+		w.counts["patched in place"]++
 		return response
 	}
 	failsWith(w.t, fmt.Sprintf("patching pids %v, of which one is gone or has exec'd", target.workers.pids()), err, client.ErrRefused)

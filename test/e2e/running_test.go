@@ -3,6 +3,7 @@ package e2e_test
 import (
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -58,7 +59,8 @@ func TestOutputIsWholeAcrossCheckpoints(t *testing.T) {
 // instant makes them disagree.
 const busyLoop = `exec 2>errors 3>>numbers
 until [[ -e stop ]]; do
-	n=$(/bin/echo $((++count)) | cat | tr -d x) || echo "status $? at $count" >&2
+	((++count))
+	n=$(/bin/echo $count | cat | tr -d x) || echo "status $? at $count" >&2
 	((sum += n))
 	echo "$n" >&3
 done
@@ -79,10 +81,9 @@ func TestCheckpointsOfABusyShell(t *testing.T) {
 			b.rollback(saved[len(saved)-1-random.IntN(5)], strategies[round/10%2])
 		}
 	}
-	last := finishBusyLoop(b, "at the end")
-	b.rollback(saved[0], automatic)
-	if first := strings.Count(b.sh("touch stop; cat numbers"), "\n"); first >= last {
-		t.Errorf("the loop was at %d after the first checkpoint and at %d after the last", first, last)
+	finishBusyLoop(b, "at the end")
+	if !slices.ContainsFunc(saved, func(c *v1.Checkpoint) bool { return c.Processes != saved[0].Processes }) {
+		t.Errorf("every checkpoint has %d processes, so the loop did not run between them", saved[0].Processes)
 	}
 	for i := range 20 {
 		target, _ := pick(random, saved)
@@ -91,7 +92,7 @@ func TestCheckpointsOfABusyShell(t *testing.T) {
 	}
 }
 
-func finishBusyLoop(b box, when string) (count int) {
+func finishBusyLoop(b box, when string) {
 	b.t.Helper()
 	b.sh("touch stop")
 	result := b.awaitFile("result")
@@ -102,9 +103,8 @@ func finishBusyLoop(b box, when string) (count int) {
 		want = append(want, fmt.Sprint(i+1))
 	}
 	equal(b.t, "the loop's file "+when, numbers, want)
-	count = len(numbers)
+	count := len(numbers)
 	equal(b.t, "the loop's count and sum "+when, result, fmt.Sprint(count, count*(count+1)/2))
-	return count
 }
 
 func TestPythonComesBack(t *testing.T) {
