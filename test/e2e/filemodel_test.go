@@ -83,7 +83,7 @@ func (m *fileModel) place(random *rand.Rand) (path string, taken bool) {
 	if !ok || random.IntN(3) == 0 {
 		dir = modelRoot
 	}
-	path = dir + "/" + string(rune('a'+random.IntN(6)))
+	path = dir + "/" + string(rune('a'+random.IntN(10)))
 	_, taken = m.names[path]
 	return path, taken
 }
@@ -183,8 +183,8 @@ var fileSteps = []struct {
 	weight int
 	step   func(*fileModel, *rand.Rand) []string
 }{
-	{"create", 8, (*fileModel).create},
-	{"mkdir", 4, (*fileModel).mkdir},
+	{"create", 6, (*fileModel).create},
+	{"mkdir", 6, (*fileModel).mkdir},
 	{"edit", 9, (*fileModel).edit},
 	{"delete", 4, (*fileModel).delete},
 	{"rename a file", 4, (*fileModel).renameFile},
