@@ -18,6 +18,7 @@ var ErrMissedWriter = errors.New("a file is still open for writing on the previo
 // Root is a tree of files that a container runs in, or is about to.
 type Root struct {
 	c       *Container
+	dev     uint64
 	tree    int
 	shm     int   // its /dev/shm, to mount over the fixed /dev
 	targets []int // where the fixed mounts go
@@ -37,6 +38,11 @@ func (c *Container) NewRoot(dir *os.File) (_ *Root, err error) {
 	if r.tree, err = cloneTree(int(dir.Fd())); err != nil {
 		return nil, err
 	}
+	var stat unix.Stat_t
+	if err := unix.Fstat(r.tree, &stat); err != nil {
+		return nil, err
+	}
+	r.dev = stat.Dev
 	shm, err := openBeneath(int(dir.Fd()), "/dev/shm", unix.O_PATH|unix.O_DIRECTORY)
 	if err != nil {
 		return nil, err
@@ -44,6 +50,11 @@ func (c *Container) NewRoot(dir *os.File) (_ *Root, err error) {
 	defer unix.Close(shm)
 	if r.shm, err = cloneTree(shm); err != nil {
 		return nil, err
+	}
+	if c.root == nil {
+		if err := c.resolveMountPoints(r.tree); err != nil {
+			return nil, err
+		}
 	}
 	for _, m := range c.fixed {
 		target, err := openBeneath(r.tree, m.path, unix.O_PATH)
@@ -53,6 +64,21 @@ func (c *Container) NewRoot(dir *os.File) (_ *Root, err error) {
 		r.targets = append(r.targets, target)
 	}
 	return r, nil
+}
+
+// resolveMountPoints follows the base's links, such as /lib, once. Later roots follow none.
+func (c *Container) resolveMountPoints(tree int) error {
+	for i, m := range c.fixed {
+		fd, err := unix.Openat2(tree, m.path, &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_IN_ROOT | unix.RESOLVE_NO_MAGICLINKS})
+		if err != nil {
+			return fmt.Errorf("find the mount point %s: %w", m.path, err)
+		}
+		c.fixed[i].path, err = os.Readlink(fmt.Sprintf("/proc/self/fd/%d", fd))
+		if err := errors.Join(err, unix.Close(fd)); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func cloneTree(dir int) (int, error) {
@@ -69,6 +95,14 @@ func (r *Root) Open(path string, flags int) (int, error) {
 		r = r.c.root
 	}
 	return openBeneath(r.tree, path, flags)
+}
+
+// Dev returns the device number of the root's own files.
+func (r *Root) Dev() uint64 { return r.dev }
+
+// OpenIn opens a path in the tree whose root is dir. It follows no symbolic link.
+func OpenIn(dir *os.File, path string, flags int) (int, error) {
+	return openBeneath(int(dir.Fd()), path, flags)
 }
 
 // Dir returns the root directory, with the fixed mounts beneath it once it has been entered.
@@ -97,7 +131,7 @@ func Within(path, dir string) bool {
 }
 
 func openBeneath(root int, path string, flags int) (int, error) {
-	how := unix.OpenHow{Flags: uint64(flags | unix.O_CLOEXEC | unix.O_NOFOLLOW), Resolve: unix.RESOLVE_IN_ROOT | unix.RESOLVE_NO_SYMLINKS}
+	how := unix.OpenHow{Flags: uint64(flags | unix.O_CLOEXEC), Resolve: unix.RESOLVE_IN_ROOT | unix.RESOLVE_NO_SYMLINKS}
 	fd, err := unix.Openat2(root, path, &how)
 	if err != nil {
 		return -1, &fs.PathError{Op: "open", Path: path, Err: err}

@@ -45,7 +45,7 @@ func probePtrace() (string, error) {
 
 func probeCheckpointRestore() (string, error) {
 	self := os.Getpid()
-	if _, err := kernel.Share(self, self, kernel.AddressSpace); err != nil {
+	if _, err := kernel.CompareResource(self, self, kernel.AddressSpace); err != nil {
 		return "", fmt.Errorf("kcmp: %w", err)
 	}
 	for _, path := range []string{"/proc/thread-self/children", "/proc/sys/kernel/ns_last_pid"} {

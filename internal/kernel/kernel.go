@@ -38,20 +38,22 @@ const (
 	WorkingDir      Resource = 3
 )
 
-// Share reports whether two tasks use one instance of a resource.
-func Share(tid1, tid2 int, r Resource) (bool, error) {
+// CompareResource orders two tasks by their instance of a resource, and gives 0 if they share one.
+func CompareResource(tid1, tid2 int, r Resource) (int, error) {
 	return kcmp(tid1, tid2, r, 0, 0)
 }
 
-// SameOpenFile reports whether two descriptors refer to one open file description.
-func SameOpenFile(pid1, fd1, pid2, fd2 int) (bool, error) {
+// CompareOpenFiles orders two descriptors by their open file description, and gives 0 if they share one.
+func CompareOpenFiles(pid1, fd1, pid2, fd2 int) (int, error) {
 	return kcmp(pid1, pid2, openFile, fd1, fd2)
 }
 
-func kcmp(tid1, tid2 int, r Resource, index1, index2 int) (bool, error) {
+func kcmp(tid1, tid2 int, r Resource, index1, index2 int) (int, error) {
 	n, _, errno := unix.RawSyscall6(unix.SYS_KCMP, uintptr(tid1), uintptr(tid2), uintptr(r), uintptr(index1), uintptr(index2), 0)
-	order, err := result(n, errno)
-	return order == 0 && err == nil, err
+	if errno != 0 {
+		return -1, errno
+	}
+	return [...]int{0, -1, 1}[n], nil
 }
 
 // RobustList returns the address of a thread's robust futex list.

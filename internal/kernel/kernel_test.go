@@ -27,19 +27,19 @@ func open(t *testing.T, path string, flags int) int {
 	return fd
 }
 
-func TestSameOpenFileTellsACopyFromASecondOpen(t *testing.T) {
+func TestCompareOpenFilesTellsACopyFromASecondOpen(t *testing.T) {
 	self := os.Getpid()
 	first, second := open(t, "/dev/null", unix.O_RDONLY), open(t, "/dev/null", unix.O_RDONLY)
 	copied, err := unix.FcntlInt(uintptr(first), unix.F_DUPFD_CLOEXEC, 0)
 	check(t, err)
 	closeAtEnd(t, copied)
 	for fd, want := range map[int]bool{copied: true, second: false} {
-		if same, err := SameOpenFile(self, first, self, fd); same != want || err != nil {
-			t.Errorf("descriptors %d and %d: %v, %v", first, fd, same, err)
+		if order, err := CompareOpenFiles(self, first, self, fd); (order == 0) != want || err != nil {
+			t.Errorf("descriptors %d and %d: %v, %v", first, fd, order, err)
 		}
 	}
-	if same, err := SameOpenFile(self, first, self, 1<<30); same || !errors.Is(err, unix.EBADF) {
-		t.Errorf("a closed descriptor: %v, %v", same, err)
+	if order, err := CompareOpenFiles(self, first, self, 1<<30); order == 0 || !errors.Is(err, unix.EBADF) {
+		t.Errorf("a closed descriptor: %v, %v", order, err)
 	}
 }
 
@@ -53,8 +53,8 @@ func TestThreadsShareWhatAChildDoesNot(t *testing.T) {
 	go func() { other <- unix.Gettid() }()
 	for tid, want := range map[int]bool{<-other: true, child.Process.Pid: false} {
 		for _, r := range []Resource{AddressSpace, DescriptorTable, WorkingDir} {
-			if shared, err := Share(unix.Gettid(), tid, r); shared != want || err != nil {
-				t.Errorf("resource %d with task %d: %v, %v", r, tid, shared, err)
+			if order, err := CompareResource(unix.Gettid(), tid, r); order == 0 != want || err != nil {
+				t.Errorf("resource %d with task %d: %v, %v", r, tid, order, err)
 			}
 		}
 	}

@@ -41,7 +41,7 @@ type Query struct {
 
 type scanArgs struct {
 	size, flags, start, end, walkEnd uint64
-	vec, vecLen, maxPages            uint64
+	vec, vecLen, _                   uint64
 	inverted, mask, anyOf, report    Category
 }
 

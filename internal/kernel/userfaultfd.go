@@ -12,6 +12,7 @@ import (
 const (
 	uffdAPI           = 0xc018aa3f
 	uffdRegister      = 0xc020aa00
+	uffdWriteProtect  = 0xc018aa06
 	uffdVersion       = 0xaa
 	uffdModeWP        = 2
 	uffdWPUnpopulated = 1 << 13
@@ -31,9 +32,14 @@ func EnableWriteTracking(uffd int) error {
 	return nil
 }
 
-// TrackWrites lets Scan protect the pages from start to end.
+// TrackWrites lets Scan protect the pages from start to end, which all count as written at first.
 func TrackWrites(uffd int, start, end uint64) error {
-	if _, err := Ioctl(uffd, uffdRegister, &[4]uint64{start, end - start, uffdModeWP}); err != nil {
+	_, err := Ioctl(uffd, uffdRegister, &[4]uint64{start, end - start, uffdModeWP})
+	if err == nil {
+		// Before Linux 6.13, pages that mremap has moved keep their protection.
+		_, err = Ioctl(uffd, uffdWriteProtect, &[3]uint64{start, end - start})
+	}
+	if err != nil {
 		return fmt.Errorf("track writes to %#x-%#x: %w", start, end, err)
 	}
 	return nil

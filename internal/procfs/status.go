@@ -91,11 +91,13 @@ type Layout struct {
 
 // Stat is /proc/PID/stat.
 type Stat struct {
-	Name       string
-	Terminal   uint64 // the controlling terminal's device number, or 0
-	ExitSignal int32
-	ExitStatus unix.WaitStatus
-	Layout     Layout // without Brk, which only the process can tell
+	Name     string
+	Terminal uint64 // the controlling terminal's device number, or 0
+	// Group and the terminal's Foreground group are as the host sees them.
+	Group, Foreground int
+	ExitSignal        int32
+	ExitStatus        unix.WaitStatus
+	Layout            Layout // without Brk, which only the process can tell
 }
 
 // Stat reads the process's stat.
@@ -112,6 +114,7 @@ func (p Process) Stat() (Stat, error) {
 	field := func(n int) uint64 { return number(after[n-3], 10) } // numbered as in proc_pid_stat(5)
 	return Stat{
 		Name: text[open+1 : closing], Terminal: field(7), ExitSignal: int32(field(38)), ExitStatus: unix.WaitStatus(field(52)),
+		Group: int(field(5)), Foreground: int(field(8)),
 		Layout: Layout{
 			StartCode: field(26), EndCode: field(27), StartStack: field(28), StartData: field(45), EndData: field(46),
 			StartBrk: field(47), ArgStart: field(48), ArgEnd: field(49), EnvStart: field(50), EnvEnd: field(51),

@@ -128,6 +128,7 @@ func (r *run) start() error {
 	}
 	regs := t.Regs
 	regs.Rip, regs.Orig_rax, regs.Eflags = runCallsAddr, noSyscall, 0
+	regs.Rsp = 0 // sigaltstack refuses a thread that stands on its alternate stack
 	regs.R12, regs.R13, regs.R14 = tableAddr, tableAddr+uint64(len(r.part))*uint64(unsafe.Sizeof(entry{})), uint64(r.trap)
 	return t.proceed(&regs, unix.PTRACE_CONT, 0)
 }

@@ -127,15 +127,17 @@ func (t *Thread) BecomeInit() {
 	t.Mask = ^uint64(0)
 }
 
+// WriteCutShort reports whether the thread stopped in a write(2) that had sent part of its buffer.
+func (t *Thread) WriteCutShort() bool {
+	return t.Regs.Orig_rax == unix.SYS_WRITE && int64(t.Regs.Rax) > 0 && t.Regs.Rax < t.Regs.Rdx
+}
+
 // FinishWrite arranges for a write(2) that the stop cut short to go on with the rest of its buffer,
 // since a program that blocks on a pipe or terminal may rely on writing it all.
 func (t *Thread) FinishWrite() error {
 	const redZone = 128
 	r := t.Regs
 	done := r.Rax
-	if r.Orig_rax != unix.SYS_WRITE || int64(done) <= 0 || done >= r.Rdx {
-		return nil
-	}
 	frame := [2]uint64{done, r.Rip}
 	if r.Rip == finishWriteAddr+2 {
 		if err := t.Read(r.Rsp, kernel.Bytes(&frame)); err != nil {

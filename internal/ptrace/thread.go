@@ -1,6 +1,8 @@
 package ptrace
 
 import (
+	"bytes"
+	"errors"
 	"fmt"
 	"sync/atomic"
 	"unsafe"
@@ -124,7 +126,7 @@ func (t *Thread) setMask(mask uint64) error {
 // extendedSize is the size of this processor's XSAVE area, once it is known.
 var extendedSize atomic.Int64
 
-// ExtendedRegs returns the floating-point and vector registers, as an XSAVE area.
+// ExtendedRegs returns the floating-point and vector registers, as an XSAVE area without its trailing zeros.
 func (t *Thread) ExtendedRegs() ([]byte, error) {
 	size := extendedSize.Load()
 	if size == 0 {
@@ -136,11 +138,20 @@ func (t *Thread) ExtendedRegs() ([]byte, error) {
 		return nil, fmt.Errorf("read vector registers: %w", err)
 	}
 	extendedSize.Store(int64(vector.Len))
-	return area[:vector.Len], nil
+	return bytes.Clone(bytes.TrimRight(area[:vector.Len], "\x00")), nil
 }
 
 // SetExtendedRegs loads what ExtendedRegs returned.
-func (t *Thread) SetExtendedRegs(area []byte) error {
+func (t *Thread) SetExtendedRegs(saved []byte) error {
+	if extendedSize.Load() == 0 {
+		if _, err := t.ExtendedRegs(); err != nil {
+			return err
+		}
+	}
+	area := make([]byte, extendedSize.Load())
+	if copy(area, saved) < len(saved) {
+		return errors.New("this processor lacks registers that the checkpoint uses")
+	}
 	vector := unix.Iovec{Base: unsafe.SliceData(area), Len: uint64(len(area))}
 	if err := transfer(unix.PTRACE_SETREGSET, t.Tid, unix.NT_X86_XSTATE, &vector); err != nil {
 		return fmt.Errorf("load vector registers: %w", err)

@@ -8,6 +8,7 @@ package ptrace
 import (
 	"errors"
 	"fmt"
+	"iter"
 	"runtime"
 	"time"
 
@@ -74,6 +75,17 @@ func (tr *Tracer) Attach(pid, tid int) (*Thread, error) {
 
 // Attached returns a thread that is attached and alive, or nil.
 func (tr *Tracer) Attached(tid int) *Thread { return tr.threads[tid] }
+
+// Stopped yields the threads that have stopped.
+func (tr *Tracer) Stopped() iter.Seq[*Thread] {
+	return func(yield func(*Thread) bool) {
+		for _, t := range tr.threads {
+			if t.stopped && !yield(t) {
+				return
+			}
+		}
+	}
+}
 
 // AwaitStops returns once every attached thread has stopped or ended. At the deadline it returns one
 // that has done neither, as happens in an uninterruptible wait.
@@ -161,6 +173,13 @@ func (tr *Tracer) Kill(pids ...int) error {
 		}
 	}
 	return nil
+}
+
+// KillAll dooms every attached process, and does not wait.
+func (tr *Tracer) KillAll() {
+	for _, t := range tr.threads {
+		_ = unix.Kill(t.Pid, unix.SIGKILL) // it fails only for one that has ended
+	}
 }
 
 func request(op, tid int, addr, data uintptr) error {

@@ -4,12 +4,121 @@ package server
 import (
 	"context"
 	"errors"
+	"fmt"
+	"log"
+	"net/http"
+	"os"
+	"path/filepath"
+	"runtime"
+	"sync"
+	"time"
+
+	"connectrpc.com/connect"
+	"github.com/gofrs/flock"
+	"golang.org/x/sys/unix"
+
+	"github.com/deltabox/deltabox/api/deltabox/v1/deltaboxv1connect"
+	"github.com/deltabox/deltabox/internal/doctor"
+	"github.com/deltabox/deltabox/internal/home"
+	"github.com/deltabox/deltabox/internal/sandbox"
 )
 
 // ErrAlreadyRunning means that another daemon holds the state directory.
 var ErrAlreadyRunning = errors.New("another daemon is using this state directory")
 
-// Run serves until ctx ends or a client asks for a shutdown.
+const (
+	maxRequest = 64 << 20
+	// lastCallsLimit is how long calls in progress get to send their answers at a shutdown.
+	lastCallsLimit = 2 * time.Second
+)
+
+// Run serves until ctx ends or a client asks for a shutdown. It first executes the program again.
 func Run(ctx context.Context, dir string) error {
-	return errors.ErrUnsupported
+	if err := enterOwnMountNamespace(dir); err != nil {
+		return err
+	}
+	if err := errors.Join(os.MkdirAll(dir, 0o700), os.Chdir("/")); err != nil {
+		return err
+	}
+	lock := flock.New(filepath.Join(dir, "daemon.lock"))
+	if locked, err := lock.TryLock(); err != nil {
+		return err
+	} else if !locked {
+		return ErrAlreadyRunning
+	}
+	defer lock.Close()
+	if err := doctor.Required(); err != nil {
+		return err
+	}
+	fleet, err := sandbox.Open(dir)
+	if err != nil {
+		return err
+	}
+	return serve(ctx, dir, fleet)
+}
+
+func serve(ctx context.Context, dir string, fleet *sandbox.Fleet) error {
+	stopped := make(chan struct{})
+	s := &service{home: dir, fleet: fleet, stop: sync.OnceFunc(func() { close(stopped) })}
+	mux := http.NewServeMux()
+	// Compression would cost a checkpoint's answer more than sending it does.
+	mux.Handle(deltaboxv1connect.NewDeltaBoxServiceHandler(s, connect.WithReadMaxBytes(maxRequest),
+		connect.WithCompressMinBytes(maxRequest), connect.WithInterceptors(errorCodes{})))
+	server := &http.Server{Handler: mux, ConnContext: notePeer, ReadHeaderTimeout: time.Minute}
+	failed := make(chan error, 1)
+	listener, err := home.Listen(dir)
+	if err != nil {
+		failed <- err
+	} else {
+		go func() { failed <- server.Serve(listener) }()
+	}
+	select {
+	case <-stopped:
+	case err = <-failed:
+		s.forceShutdown()
+	case <-ctx.Done():
+		s.forceShutdown()
+	}
+	lastCalls, cancel := context.WithTimeout(context.Background(), lastCallsLimit)
+	defer cancel()
+	_ = server.Shutdown(lastCalls) // the rest are cut off
+	return err
+}
+
+func (s *service) forceShutdown() {
+	warnings, err := s.fleet.Shutdown(true)
+	// It fails only while a client's own shutdown is under way, which may yet be refused.
+	for ; err != nil && !s.fleet.Closed(); warnings, err = s.fleet.Shutdown(true) {
+		time.Sleep(10 * time.Millisecond)
+	}
+	for _, warning := range warnings {
+		log.Print(warning)
+	}
+}
+
+// enterOwnMountNamespace sees to it that no mount of ours outlives the daemon or shows on the host. A
+// namespace is given to one thread, so that thread starts the program afresh.
+func enterOwnMountNamespace(dir string) error {
+	const marker, link = "DELTABOX_MOUNT_NAMESPACE", "/proc/thread-self/ns/mnt"
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	if current, err := os.Readlink(link); err != nil || current == os.Getenv(marker) {
+		return err
+	}
+	if err := unix.Unshare(unix.CLONE_NEWNS); err != nil {
+		return fmt.Errorf("make a mount namespace (see `deltabox doctor`): %w", err)
+	}
+	// As a slave it still sees what the host mounts later, which --ro may name.
+	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, ""); err != nil {
+		return fmt.Errorf("keep mounts from the host: %w", err)
+	}
+	own, err := os.Readlink(link)
+	if err != nil {
+		return err
+	}
+	program, err := os.Executable()
+	if err := errors.Join(err, os.Setenv(marker, own), os.Setenv(home.Variable, dir)); err != nil {
+		return err
+	}
+	return unix.Exec(program, os.Args, os.Environ())
 }

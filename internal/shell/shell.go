@@ -59,6 +59,13 @@ func Open(master *os.File, host Host) *Shell {
 	return s
 }
 
+// Ended is closed once the terminal has ended.
+func (s *Shell) Ended() <-chan struct{} { return s.ended }
+
+// Wake has bash run a line that is waiting, if it is at a prompt. It is for a line that a rollback has
+// brought back, which Submit knows nothing of.
+func (s *Shell) Wake() { s.terminal.wake() }
+
 func (s *Shell) drain() {
 	defer close(s.ended)
 	var markers markerScanner

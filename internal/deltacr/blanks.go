@@ -1,0 +1,257 @@
+package deltacr
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/deltabox/deltabox/internal/ptrace"
+)
+
+// nursery makes the blanks of a restore, with their pids, parents, sessions and groups.
+type nursery struct {
+	*Restore
+	wanted   map[int32]*Process
+	made     map[int32]*process
+	standIns []*process
+	taken    map[int32]bool // every id that the target uses
+	spare    int32
+}
+
+func (r *Restore) makeBlanks() error {
+	n := nursery{Restore: r, wanted: map[int32]*Process{}, made: map[int32]*process{initPid: r.init}, taken: map[int32]bool{}, spare: initPid}
+	var targets []*Process
+	for _, m := range r.members {
+		if m.blank {
+			targets, n.wanted[m.target.Pid] = append(targets, m.target), m.target
+		}
+		n.taken[m.target.Group], n.taken[m.target.Session] = true, true
+		for _, t := range m.target.Threads {
+			n.taken[t.Tid] = true
+		}
+	}
+	if len(targets) == 0 {
+		return nil
+	}
+	history, err := planHistory(targets)
+	if err != nil {
+		return err
+	}
+	for _, e := range history {
+		if err := n.replay(e); err != nil {
+			return fmt.Errorf("make pid %d: %w", e.pid, err)
+		}
+	}
+	if err := n.formGroups(targets); err != nil {
+		return err
+	}
+	for _, p := range slices.Backward(n.standIns) {
+		if err := dismiss(p); err != nil {
+			return err
+		}
+	}
+	return n.assignBlanks()
+}
+
+func (n *nursery) replay(e event) error {
+	switch e.kind {
+	case birth:
+		_, err := n.cloneBlank(n.made[e.parent], e.pid)
+		return err
+	case adoption:
+		return n.adopt(e)
+	}
+	var b ptrace.Batch
+	b.Call("start a session", unix.SYS_SETSID)
+	if target := n.wanted[e.pid]; target != nil && target.Terminal != 0 {
+		controlTerminal(&b, target.Terminal, unix.TIOCSCTTY)
+	}
+	return n.made[e.pid].run(&b)
+}
+
+func (n *nursery) cloneBlank(parent *process, pid int32) (*process, error) {
+	exitSignal, target := uint64(unix.SIGCHLD), n.wanted[pid]
+	if target != nil {
+		exitSignal = uint64(target.ExitSignal)
+	}
+	var b ptrace.Batch
+	setLastPid(&b, pid-1)
+	t, got, err := clone(parent.leader(), &b, exitSignal)
+	if err != nil {
+		return nil, err
+	}
+	if n.lastPid = got; got != pid {
+		return nil, errors.New("the pid is taken")
+	}
+	p := newBlank(t, pid)
+	if p.parent, n.made[pid] = parent, p; target == nil && n.taken[pid] {
+		n.standIns = append(n.standIns, p)
+	}
+	return p, nil
+}
+
+func newBlank(t *ptrace.Thread, pid int32) *process {
+	p := newProcess(t)
+	p.now.Pid, p.now.Threads = pid, []Thread{{Tid: pid}}
+	for number := range initDescriptors {
+		p.fds = append(p.fds, descriptor{number: number})
+	}
+	return p
+}
+
+func (n *nursery) sparePid() int32 {
+	for n.spare++; n.taken[n.spare]; {
+		n.spare++
+	}
+	return n.spare
+}
+
+func (n *nursery) adopt(e event) error {
+	between, err := n.cloneBlank(n.made[e.leader], n.sparePid())
+	if err != nil {
+		return err
+	}
+	orphan, err := n.cloneBlank(between, e.pid)
+	if err != nil {
+		return err
+	}
+	var before, after ptrace.Batch
+	if orphan.parent = n.made[e.parent]; e.parent != initPid {
+		setSubreaper(&before, 1)
+		setSubreaper(&after, 0)
+	}
+	return inOrder(func() error { return orphan.parent.run(&before) }, func() error { return dismiss(between) },
+		func() error { return orphan.parent.run(&after) })
+}
+
+// dismiss ends a blank that has served its purpose.
+func dismiss(p *process) error {
+	var exit, reap ptrace.Batch
+	exit.Call("exit", unix.SYS_EXIT_GROUP, 0)
+	if err := p.run(&exit); !errors.Is(err, ptrace.ErrGone) {
+		return fmt.Errorf("end pid %d: %w", p.now.Pid, err)
+	}
+	reap.Call("reap a stand-in", unix.SYS_WAIT4, uint64(p.now.Pid), 0, unix.WALL, 0)
+	return p.parent.run(&reap)
+}
+
+// formGroups founds every group, and then has each process join its own.
+func (n *nursery) formGroups(targets []*Process) error {
+	founded := map[int32]bool{}
+	for _, t := range targets {
+		if t.Group != t.Session && !founded[t.Group] {
+			if err := n.found(t.Group, n.made[t.Pid]); err != nil {
+				return fmt.Errorf("make group %d: %w", t.Group, err)
+			}
+			founded[t.Group] = true
+		}
+	}
+	for _, t := range targets {
+		var b ptrace.Batch
+		if t.Pid != t.Group {
+			b.Call("join a group", unix.SYS_SETPGID, 0, uint64(t.Group))
+		}
+		if leader := n.wanted[t.Session]; leader != nil && leader.Terminal != t.Terminal {
+			controlTerminal(&b, leader.Terminal, unix.TIOCNOTTY)
+		}
+		if err := n.made[t.Pid].run(&b); err != nil {
+			return fmt.Errorf("make pid %d: %w", t.Pid, err)
+		}
+	}
+	return nil
+}
+
+func (n *nursery) found(group int32, member *process) (err error) {
+	founder := n.made[group]
+	if founder == nil {
+		if founder, err = n.cloneBlank(member, group); err != nil {
+			return err
+		}
+	}
+	var b ptrace.Batch
+	b.Call("start a group", unix.SYS_SETPGID, 0, 0)
+	if err := founder.run(&b); err != nil || n.wanted[group] == nil || n.wanted[group].Group == group {
+		return err
+	}
+	// The founder has moved on, and the group must last until its members have joined.
+	holder, err := n.cloneBlank(founder, n.sparePid())
+	if err == nil {
+		n.standIns = append(n.standIns, holder)
+	}
+	return err
+}
+
+// assignBlanks gives each member its blank, ready to be patched like a live process.
+func (n *nursery) assignBlanks() error {
+	var blanks []*process
+	for _, m := range n.members {
+		if !m.blank {
+			continue
+		}
+		m.process = n.made[m.target.Pid]
+		m.now.Kin, m.stat.Layout = m.target.Kin, m.target.Layout
+		m.stat.Name = m.target.name()
+		if !m.target.Zombie {
+			blanks = append(blanks, m.process)
+		} else if err := m.die(); err != nil {
+			return m.wrap(err)
+		}
+	}
+	if err := n.inspect(blanks); err != nil {
+		return err
+	}
+	return n.eachLiving(func(m *member) error {
+		if !m.blank {
+			return nil
+		}
+		if err := n.newSpace(m.process, m.target.Image); err != nil {
+			return err
+		}
+		m.space.auxv, m.space.exe = m.target.Auxv, m.target.Exe
+		m.now.Settings.Umask = ^m.target.Settings.Umask // it has not been read, so it must be set
+		return m.planBlank()
+	})
+}
+
+func (m *member) planBlank() error {
+	maps, err := m.host.Maps()
+	if err != nil {
+		return err
+	}
+	for _, inherited := range guestMaps(maps) {
+		m.areas = append(m.areas, area{Mapping: Mapping{Start: inherited.Start, End: inherited.End, Special: special(inherited)}, foreign: true})
+	}
+	for resource, limit := range m.target.Settings.Limits {
+		// The daemon may have been started with lower limits than the one that took the checkpoint.
+		if now := &m.now.Settings.Limits[resource]; now[1] < limit[1] {
+			now[1] = limit[1]
+			if err := unix.Prlimit(int(m.host), resource, &unix.Rlimit{Cur: now[0], Max: now[1]}, nil); err != nil {
+				return refuse("needs a hard limit of %d for resource %d; start the daemon with that limit", limit[1], resource)
+			}
+		}
+	}
+	m.remapping, err = planRemapping(m.areas, m.target.Mappings, true)
+	return err
+}
+
+// die makes a zombie of a blank.
+func (m *member) die() error {
+	var b ptrace.Batch
+	thread, status := &m.target.Threads[0], m.target.ExitStatus
+	b.Call("set the name", unix.SYS_PRCTL, unix.PR_SET_NAME, ptrace.In(&b, thread.Settings.Name))
+	thread.Credentials.assume(&b)
+	b.Call("dump no core", unix.SYS_PRCTL, unix.PR_SET_DUMPABLE, 0)
+	if status.Exited() {
+		b.Call("exit", unix.SYS_EXIT_GROUP, uint64(status.ExitStatus()))
+	}
+	err := m.run(&b)
+	if err == nil {
+		err = m.leader().Raise(m.target.Pid, status.Signal())
+	}
+	if errors.Is(err, ptrace.ErrGone) {
+		return nil
+	}
+	return fmt.Errorf("make a zombie: %w", err)
+}

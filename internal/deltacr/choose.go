@@ -1,0 +1,151 @@
+package deltacr
+
+import (
+	"errors"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/deltabox/deltabox/internal/ptrace"
+)
+
+// ErrNotPatchable is wrapped by the refusal of PatchOnly.
+var ErrNotPatchable = errors.New("it cannot be rolled back in place")
+
+// choose decides for each family whether it is patched or rebuilt.
+func (r *Restore) choose(strategy Strategy) error {
+	family, rebuilt := families(r.target.Processes), map[int32]bool{}
+	var firstReason error
+	// sift drops the families that have a member for which obstacle gives a reason.
+	sift := func(obstacle func(*member, *process) string) (survivors []*process) {
+		for _, m := range r.members {
+			if rebuilt[family(m.target.Pid)] {
+				continue
+			}
+			if reason := obstacle(m, r.live[m.target.Pid]); reason != "" {
+				if rebuilt[family(m.target.Pid)] = true; firstReason == nil {
+					firstReason = refuse("%s %s", m.target.describe(), reason)
+				}
+			}
+		}
+		for _, m := range r.members {
+			if m.blank = strategy == RebuildAll || rebuilt[family(m.target.Pid)]; !m.blank && !m.target.Zombie {
+				survivors = append(survivors, r.live[m.target.Pid])
+			}
+		}
+		return survivors
+	}
+
+	sift(r.obstacleFromOutside)
+	candidates := sift(func(m *member, p *process) string {
+		if !m.blank && !m.target.Zombie && p.prepare() != nil {
+			return "cannot be controlled"
+		}
+		return ""
+	})
+	if err := r.inspect(candidates); err != nil {
+		return err
+	}
+	survivors := sift(obstacleFromInside)
+	if strategy == PatchOnly && firstReason != nil {
+		return &notPatchable{firstReason}
+	}
+	for _, m := range r.members {
+		if m.blank {
+			r.outcome.Rebuilt++
+		} else {
+			m.process = r.live[m.target.Pid]
+			r.outcome.Patched++
+		}
+	}
+	return each(survivors, func(p *process) error { return inOrder(p.observeDir, func() error { return r.observeMappings(p) }) })
+}
+
+type notPatchable struct{ reason error }
+
+func (n *notPatchable) Error() string   { return n.reason.Error() + ", so " + ErrNotPatchable.Error() }
+func (n *notPatchable) Unwrap() []error { return []error{n.reason, ErrNotPatchable} }
+
+// obstacleFromOutside says why p cannot be patched, as far as /proc can tell.
+func (r *Restore) obstacleFromOutside(m *member, p *process) string {
+	if p == nil || p.now.Zombie && !m.target.Zombie {
+		return "has ended"
+	}
+	if !p.now.Zombie {
+		r.findSpace(p)
+	}
+	switch {
+	case m.target.Zombie && p.now.Kin != m.target.Kin:
+		return "is not the zombie that it was"
+	case m.target.Zombie:
+		return ""
+	case p.space == nil || p.space.image != m.target.Image:
+		return "runs another program"
+	case p.now.Kin != m.target.Kin:
+		return "has another parent, group, session or terminal"
+	case p.unpatchable:
+		return "has a seccomp filter, timer or root directory that cannot be taken away"
+	case r.blocksTerminal(p):
+		return "holds a terminal that must be made anew"
+	}
+	return ""
+}
+
+// obstacleFromInside says why p cannot be patched, once it has been inspected.
+func obstacleFromInside(m *member, p *process) string {
+	if m.blank || m.target.Zombie {
+		return ""
+	}
+	for i := range m.target.Threads {
+		wanted := &m.target.Threads[i]
+		// A thread that must be made anew inherits the leader's.
+		now := p.now.thread(wanted.Tid)
+		if now == nil || now.Rseq != wanted.Rseq {
+			now = &p.now.Threads[0]
+		}
+		if !now.Credentials.equal(&wanted.Credentials) {
+			return "has other credentials"
+		}
+	}
+	if !p.now.Settings.canReach(&m.target.Settings) {
+		return "has lowered a hard limit or registered for membarrier"
+	}
+	return ""
+}
+
+// endStrangers kills the processes that are not being patched, and has the rest reap them.
+func (r *Restore) endStrangers() error {
+	kept, wanted := map[*process]bool{r.init: true}, map[int32]bool{}
+	for _, m := range r.members {
+		kept[m.process], wanted[m.target.Pid] = true, true
+	}
+	var pids []int
+	reaping := map[*process]*ptrace.Batch{}
+	for _, p := range r.processes {
+		if kept[p] {
+			continue
+		}
+		if pids = append(pids, int(p.host)); !wanted[p.now.Pid] {
+			r.outcome.Ended++
+		}
+		r.forgetSpace(p.host)
+		// Any ancestor may be a subreaper.
+		for ancestor := p.parent; ancestor != nil; ancestor = ancestor.parent {
+			if kept[ancestor] {
+				if reaping[ancestor] == nil {
+					reaping[ancestor] = new(ptrace.Batch)
+				}
+				reaping[ancestor].Try(unix.SYS_WAIT4, uint64(p.now.Pid), 0, unix.WALL|unix.WNOHANG, 0)
+			}
+		}
+	}
+	if err := r.tracer.Kill(pids...); err != nil {
+		return err
+	}
+	r.processes = slices.DeleteFunc(r.processes, func(p *process) bool { return !kept[p] })
+	var jobs []ptrace.Job
+	for p, b := range reaping {
+		jobs = append(jobs, ptrace.Job{Thread: p.leader(), Batch: b})
+	}
+	return ptrace.RunAll(jobs...)
+}

@@ -1,0 +1,116 @@
+package deltacr
+
+import (
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"strconv"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/deltabox/deltabox/internal/container"
+	"github.com/deltabox/deltabox/internal/pages"
+	"github.com/deltabox/deltabox/internal/procfs"
+	"github.com/deltabox/deltabox/internal/ptrace"
+)
+
+// Engine saves and restores the processes of one container.
+type Engine struct {
+	container *container.Container
+	pages     *pages.Store
+	created   time.Time // files that are older belong to the base
+	filters   int       // how many seccomp filters every guest has
+
+	// What is remembered between operations, by the host's ids.
+	spaces  map[procfs.Process]*space
+	calls   map[int]blockedCall
+	pipeIDs map[uint64]uint64
+
+	// portsMu is held for as long as the guests are stopped.
+	portsMu sync.Mutex
+	ports   map[uint64]*Port
+}
+
+// New returns an engine for a container whose sandbox was created at the given time.
+func New(c *container.Container, store *pages.Store, created time.Time) (*Engine, error) {
+	init, err := procfs.Process(c.InitPid()).Status(c.InitPid())
+	return &Engine{
+		container: c, pages: store, created: created, filters: init.SeccompFilters,
+		spaces: map[procfs.Process]*space{}, calls: map[int]blockedCall{}, pipeIDs: map[uint64]uint64{}, ports: map[uint64]*Port{},
+	}, err
+}
+
+// Close releases what the engine holds, its ports included.
+func (e *Engine) Close() {
+	for _, s := range e.spaces {
+		s.close()
+	}
+	clear(e.spaces)
+	e.portsMu.Lock()
+	defer e.portsMu.Unlock()
+	for _, port := range e.ports {
+		port.closeLocked()
+	}
+}
+
+// Refusal names state that cannot be saved, or a process that cannot be patched.
+type Refusal struct{ Reason string }
+
+func (r *Refusal) Error() string { return r.Reason }
+
+func refuse(format string, args ...any) error { return &Refusal{fmt.Sprintf(format, args...)} }
+
+// Disturbed reports whether an operation failed because a process was killed in the middle of it.
+func Disturbed(err error) bool { return errors.Is(err, ptrace.ErrGone) || errors.Is(err, unix.ESRCH) }
+
+// NewID returns a random name for an image, a pipe or a port. It is never 0, and fits in a float64.
+func NewID() uint64 { return 1<<40 + rand.Uint64N(1<<52) }
+
+// kernelName changes whenever the vDSO may have, whose addresses a process remembers.
+var kernelName = sync.OnceValue(func() string {
+	var name unix.Utsname
+	_ = unix.Uname(&name) // it fails only for a bad pointer
+	return unix.ByteSliceToString(name.Release[:]) + " " + unix.ByteSliceToString(name.Version[:])
+})
+
+// descriptors are the daemon's own, closed together at the end of an operation.
+type descriptors []int
+
+// keep takes the results of a call that opens a descriptor.
+func (d *descriptors) keep(fd int, err error) (int, error) {
+	if err == nil {
+		*d = append(*d, fd)
+	}
+	return fd, err
+}
+
+func (d *descriptors) close() {
+	for _, fd := range *d {
+		_ = unix.Close(fd)
+	}
+	*d = nil
+}
+
+func (d *descriptors) closeLast() {
+	last := len(*d) - 1
+	_ = unix.Close((*d)[last])
+	*d = (*d)[:last]
+}
+
+func descriptorPath(fd int) string { return "/proc/self/fd/" + strconv.Itoa(fd) }
+
+// reopen makes another description of what fd refers to.
+func reopen(fd, flags int) (int, error) {
+	return unix.Open(descriptorPath(fd), flags|unix.O_CLOEXEC, 0)
+}
+
+func inOrder(steps ...func() error) error {
+	for _, step := range steps {
+		if err := step(); err != nil {
+			return err
+		}
+	}
+	return nil
+}

@@ -1,0 +1,213 @@
+package deltacr
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+
+	"golang.org/x/sys/unix"
+)
+
+// Pipe is an anonymous pipe.
+type Pipe struct {
+	ID       uint64
+	Port     PortKind // which end the daemon holds, if any
+	Capacity int
+	// Data is what is queued. What a guest has written to a port has left the sandbox, and is not here.
+	Data     []byte
+	UID, GID uint32
+}
+
+// livePipe is a pipe that a guest has an end of.
+type livePipe struct {
+	end *openFile
+}
+
+func (s *Stopped) observePipe(f *openFile) {
+	if s.pipeIDs[f.stat.Ino] == 0 {
+		s.pipeIDs[f.stat.Ino] = NewID()
+	}
+	f.Kind, f.Object = pipeEnd, s.pipeIDs[f.stat.Ino]
+	if s.files.pipes[f.Object] == nil {
+		s.files.pipes[f.Object] = &livePipe{f}
+	}
+	if f.Flags&unix.O_DIRECT != 0 {
+		f.cannotSave("is a pipe in packet mode")
+	}
+}
+
+func (s *Stopped) savePipes(state *State) error {
+	for _, id := range slices.Sorted(maps.Keys(s.files.pipes)) {
+		end, base := s.files.pipes[id].end, s.container.IDBase()
+		pipe := Pipe{ID: id, UID: end.stat.Uid - base, GID: end.stat.Gid - base}
+		if port := s.ports[id]; port != nil {
+			pipe.Port = port.Kind
+		}
+		fd, err := s.take(end.holder, end.number)
+		if err == nil {
+			pipe.Capacity, err = unix.FcntlInt(uintptr(fd), unix.F_GETPIPE_SZ, 0)
+		}
+		if err == nil && pipe.Port != OutputPort {
+			pipe.Data, err = peekPipe(fd, pipe.Capacity)
+		}
+		if err != nil {
+			return end.holder.wrap(fmt.Errorf("save the pipe at fd %d: %w", end.number, err))
+		}
+		state.Pipes = append(state.Pipes, pipe)
+	}
+	return nil
+}
+
+// peekPipe returns a pipe's content, given either end, and leaves it there.
+func peekPipe(end, capacity int) ([]byte, error) {
+	size, err := unix.IoctlGetInt(end, unix.TIOCINQ)
+	if err != nil || size == 0 {
+		return nil, err
+	}
+	var own descriptors
+	defer own.close()
+	reader, err := own.keep(reopen(end, unix.O_RDONLY|unix.O_NONBLOCK))
+	if err != nil {
+		return nil, err
+	}
+	var copied [2]int
+	if err := unix.Pipe2(copied[:], unix.O_CLOEXEC|unix.O_NONBLOCK); err != nil {
+		return nil, err
+	}
+	own = append(own, copied[:]...)
+	if _, err := unix.FcntlInt(uintptr(copied[1]), unix.F_SETPIPE_SZ, capacity); err != nil {
+		return nil, err
+	}
+	if _, err := unix.Tee(reader, copied[1], size, unix.SPLICE_F_NONBLOCK); err != nil {
+		return nil, err
+	}
+	data := make([]byte, size)
+	if n, err := unix.Read(copied[0], data); n != size {
+		return nil, fmt.Errorf("copied %d of %d bytes: %w", n, size, err)
+	}
+	return data, nil
+}
+
+// restoredPipe is one of the target's pipes.
+type restoredPipe struct {
+	any   int    // an end of the daemon's
+	spare [2]int // the ends that a new pipe was made with, by access mode, until they are used
+}
+
+// claimPipes keeps the live pipes that the target has too.
+func (r *Restore) claimPipes() error {
+	for _, wanted := range r.target.Pipes {
+		live := r.files.pipes[wanted.ID]
+		if live == nil || wanted.Port != 0 && r.ports[wanted.ID] == nil {
+			continue
+		}
+		fd, err := r.take(live.end.holder, live.end.number)
+		if err != nil {
+			return err
+		}
+		r.keepsPipe[wanted.ID], r.pipes[wanted.ID] = true, &restoredPipe{any: fd}
+	}
+	return nil
+}
+
+func (r *Restore) restorePipes() error {
+	for _, wanted := range r.target.Pipes {
+		if port := r.ports[wanted.ID]; port != nil && wanted.Port == 0 {
+			port.closeLocked()
+		}
+		var err error
+		if !r.keepsPipe[wanted.ID] {
+			err = r.makePipe(wanted)
+		}
+		if err == nil {
+			err = fillPipe(r.pipes[wanted.ID].any, wanted)
+		}
+		if err != nil {
+			return fmt.Errorf("restore a pipe: %w", err)
+		}
+	}
+	// An output port that the target lacks is left to be read to its end.
+	for id, port := range r.ports {
+		if port.Kind == InputPort && r.pipes[id] == nil {
+			port.closeLocked()
+		}
+	}
+	return nil
+}
+
+func (r *Restore) makePipe(wanted Pipe) error {
+	ends, inode, err := r.newPipe(wanted.UID, wanted.GID)
+	if err != nil {
+		return err
+	}
+	r.own, r.pipeIDs[inode] = append(r.own, ends[:]...), wanted.ID
+	pipe := &restoredPipe{any: ends[0], spare: ends}
+	if r.pipes[wanted.ID] = pipe; wanted.Port == 0 {
+		return nil
+	}
+	ours := wanted.Port.end()
+	pipe.spare[ours] = 0
+	port, err := r.addPort(wanted.ID, wanted.Port, ends[ours], inode)
+	if err == nil {
+		r.outcome.Revived = append(r.outcome.Revived, port)
+	}
+	return err
+}
+
+// newPipe makes a pipe that a guest owns, so that it can open /dev/stdout.
+func (e *Engine) newPipe(uid, gid uint32) (ends [2]int, inode uint64, err error) {
+	if err := unix.Pipe2(ends[:], unix.O_CLOEXEC); err != nil {
+		return ends, 0, err
+	}
+	var stat unix.Stat_t
+	base := e.container.IDBase()
+	if err = unix.Fchown(ends[0], int(base+uid), int(base+gid)); err == nil {
+		err = unix.Fstat(ends[0], &stat)
+	}
+	if err != nil {
+		own := descriptors(ends[:])
+		own.close()
+	}
+	return ends, stat.Ino, err
+}
+
+func fillPipe(end int, wanted Pipe) error {
+	queued, err := unix.IoctlGetInt(end, unix.TIOCINQ)
+	if err != nil {
+		return err
+	}
+	if wanted.Port == OutputPort {
+		// Output that is still on its way may not fit a smaller pipe, which then stays as it is.
+		_, _ = unix.FcntlInt(uintptr(end), unix.F_SETPIPE_SZ, wanted.Capacity)
+		return nil
+	}
+	if queued+len(wanted.Data) > 0 {
+		if end, err = reopen(end, unix.O_RDWR|unix.O_NONBLOCK); err != nil {
+			return err
+		}
+		defer unix.Close(end)
+	}
+	for stale := make([]byte, queued); queued > 0; {
+		n, err := unix.Read(end, stale)
+		if queued -= n; err != nil {
+			return err
+		}
+	}
+	if _, err := unix.FcntlInt(uintptr(end), unix.F_SETPIPE_SZ, wanted.Capacity); err != nil || len(wanted.Data) == 0 {
+		return err
+	}
+	if n, err := unix.Write(end, wanted.Data); n != len(wanted.Data) {
+		return fmt.Errorf("queued %d of %d bytes: %w", n, len(wanted.Data), err)
+	}
+	return nil
+}
+
+func (r *Restore) openPipeEnd(f *File) (int, error) {
+	pipe, mode := r.pipes[f.Object], f.Flags&unix.O_ACCMODE
+	if mode < len(pipe.spare) && pipe.spare[mode] != 0 {
+		fd := pipe.spare[mode]
+		pipe.spare[mode] = 0
+		return fd, nil
+	}
+	return r.own.keep(reopen(pipe.any, mode|unix.O_NONBLOCK))
+}

@@ -1,0 +1,288 @@
+package deltacr
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+
+	"github.com/deltabox/deltabox/internal/container"
+	"github.com/deltabox/deltabox/internal/ptrace"
+)
+
+// Strategy says how a restore may bring a process back.
+type Strategy int
+
+// The strategies.
+const (
+	Automatic Strategy = iota
+	PatchOnly
+	RebuildAll
+)
+
+// Files is what restored processes are to see.
+type Files struct {
+	// Root is entered, unless it is the present one.
+	Root *container.Root
+	// Changed says whether any file may have changed since the present root was entered.
+	Changed bool
+	// View returns the root directory of some layers. It stays open until the restore is over.
+	View func(layers []string) (*os.File, error)
+}
+
+// Outcome is what a restore did.
+type Outcome struct {
+	Patched, Rebuilt, Ended int
+	Revived                 []*Port
+}
+
+// Restore is a plan to make the processes match a State. Nothing changes before Apply.
+type Restore struct {
+	*Stopped
+	target    *State
+	root      *container.Root
+	view      func([]string) (*os.File, error)
+	switching bool
+	moving    bool // the target is the state that the processes are in
+
+	live    map[int32]*process
+	members []*member
+	outcome Outcome
+
+	sources                  []source
+	keepsPipe, keepsTerminal map[uint64]bool
+	pipes                    map[uint64]*restoredPipe
+	terminals                map[uint64]*restoredTerminal
+	dirs                     map[string]int
+	contents                 map[content]int
+}
+
+// member is one of the target's processes. A blank has no process until Apply makes it.
+type member struct {
+	*process
+	target    *Process
+	blank     bool
+	remapping remapping
+	setDir    bool
+}
+
+// content is a mapped file, as some mappings need it opened.
+type content struct {
+	file  *MappedFile
+	flags MappingFlags
+}
+
+func contentOf(m Mapping) content { return content{m.File, m.Flags & (follows | openedForWriting)} }
+
+func (s *Stopped) newRestore(target *State, files Files) *Restore {
+	r := &Restore{
+		Stopped: s, target: target, root: files.Root, view: files.View, switching: files.Root != s.container.Root(),
+		live: map[int32]*process{}, keepsPipe: map[uint64]bool{}, keepsTerminal: map[uint64]bool{},
+		pipes: map[uint64]*restoredPipe{}, terminals: map[uint64]*restoredTerminal{}, dirs: map[string]int{}, contents: map[content]int{},
+	}
+	for _, p := range s.processes {
+		r.live[p.now.Pid] = p
+	}
+	for _, p := range target.Processes {
+		r.members = append(r.members, &member{target: p})
+	}
+	return r
+}
+
+// PrepareRestore decides which processes are patched, and opens all that the target needs.
+func (s *Stopped) PrepareRestore(target *State, files Files, strategy Strategy) (*Restore, error) {
+	if s.running != nil {
+		return nil, s.running
+	}
+	if len(target.Processes) > 0 && target.Kernel != kernelName() {
+		return nil, refuse("its processes ran on Linux %s, and cannot go on under another kernel", target.Kernel)
+	}
+	s.mapped = newFileFinder(files.Changed)
+	if err := inOrder(func() error { return each(s.processes, s.identify) }, func() error { return s.observeDescriptors(living(s.processes)) }); err != nil {
+		return nil, err
+	}
+	r := s.newRestore(target, files)
+	return r, inOrder(r.claimPipes, r.claimTerminals, func() error { return r.choose(strategy) }, r.openAll)
+}
+
+func (r *Restore) eachLiving(f func(*member) error) error {
+	for _, m := range r.members {
+		if m.target.Zombie {
+			continue
+		}
+		if err := f(m); err != nil {
+			return fmt.Errorf("%s: %w", m.target.describe(), err)
+		}
+	}
+	return nil
+}
+
+// openAll opens what the members will borrow, so that a missing file fails before anything has changed.
+func (r *Restore) openAll() error {
+	if r.moving && !r.switching {
+		return r.eachLiving(r.planMemory)
+	}
+	return inOrder(r.claimDescriptions, r.openPaths, func() error {
+		return r.eachLiving(func(m *member) (err error) {
+			if m.setDir = r.needsDir(m); m.setDir {
+				if _, err := r.openDir(m.target.Dir); err != nil {
+					return err
+				}
+			}
+			return r.planMemory(m)
+		})
+	})
+}
+
+func (r *Restore) planMemory(m *member) (err error) {
+	created := m.target.Mappings
+	if m.blank {
+		created = append(slices.Clip(created), Mapping{File: m.target.Exe})
+	} else if m.remapping, err = planRemapping(m.areas, m.target.Mappings, r.switching); err != nil {
+		return err
+	} else {
+		created = m.remapping.create
+	}
+	for _, mapping := range created {
+		if c := contentOf(mapping); c.file != nil && r.contents[c] == 0 {
+			if r.contents[c], err = r.openMapped(c.file, c.flags); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// Apply carries out the plan. After an error the processes are fit only to be killed, and the
+// container to be closed.
+func (r *Restore) Apply() (Outcome, error) {
+	if r.moving {
+		return r.outcome, inOrder(func() error { return r.eachLiving(r.reconcile) }, r.enterRoot)
+	}
+	err := inOrder(
+		r.endStrangers,
+		func() error { return r.eachLiving(r.trim) },
+		r.removeIPC, r.restorePipes, r.restoreTerminals, r.restoreDescriptions,
+		r.makeBlanks,
+		func() error { return r.eachLiving(r.reconcile) },
+		r.enterRoot, r.lockTerminals,
+		func() error { return r.eachLiving(r.reconcileJob) },
+		func() error { return r.eachLiving(r.finish) },
+		func() error { return r.setLastPid(r.target.LastPid) },
+	)
+	return r.outcome, err
+}
+
+func (r *Restore) enterRoot() error {
+	if !r.switching {
+		return nil
+	}
+	return r.root.Enter()
+}
+
+// trim ends the threads that a live process should not have, and then notes what it has written.
+func (r *Restore) trim(m *member) error {
+	if m.blank {
+		return nil
+	}
+	return inOrder(func() error { return m.endThreads(m.target) }, m.noteWrites)
+}
+
+// reconcile gives a process the target's mappings, descriptors, directory, pages and threads.
+func (r *Restore) reconcile(m *member) error {
+	l, now := r.newLoans(m.process, m.target.Descriptors), &m.now.Threads[0]
+	remapped := !m.remapping.empty()
+	if remapped {
+		dropRseq(&l.batch, now)
+	}
+	var missing []Descriptor
+	if r.sources != nil {
+		missing = r.closeStaleDescriptors(m, l)
+	}
+	m.remapping.add(l, func(mapping Mapping) int { return r.contents[contentOf(mapping)] })
+	if m.blank {
+		exe := l.lend(r.contents[content{file: m.target.Exe}])
+		setLayout(&l.batch, m.target, exe)
+		l.close(exe)
+	} else if m.now.Layout != m.target.Layout {
+		setLayout(&l.batch, m.target, -1)
+	}
+	if m.setDir {
+		l.changeDir(r.dirs[m.target.Dir])
+	}
+	r.restoreForeground(m, l)
+	for _, d := range missing {
+		l.install(r.sources[d.File].fd, d.Number, d.CloseOnExec)
+	}
+	if err := l.run(); err != nil {
+		return err
+	}
+	if remapped {
+		if err := r.settleMappings(m); err != nil {
+			return err
+		}
+	}
+	if err := r.restorePages(m.process, m.target.Memory); err != nil {
+		return err
+	}
+	var b ptrace.Batch
+	if r.moving {
+		restoreRseq(&b, now, m.target.Threads[0].Rseq)
+	}
+	return inOrder(func() error { return m.run(&b) }, func() error { return r.startThreads(m.process, m.target) })
+}
+
+func (r *Restore) settleMappings(m *member) error {
+	if err := m.finishRemapping(&m.remapping, m.target); err != nil {
+		return err
+	}
+	again := m.rejoining(m.target)
+	if again.empty() {
+		return nil
+	}
+	l := r.newLoans(m.process, nil)
+	again.add(l, nil)
+	return inOrder(l.run, func() error { return m.finishRemapping(&again, m.target) })
+}
+
+func (r *Restore) reconcileJob(m *member) error {
+	// Ending a process can orphan a group, which continues its stopped members.
+	if m.now.Job.same(m.target.Job) && (m.target.Job.StopSignal == 0 || r.outcome.Ended == 0) {
+		return nil
+	}
+	return m.restoreJob(m.target.Job)
+}
+
+// finish restores what must wait until a process needs no more privileges and gets no more signals.
+func (r *Restore) finish(m *member) error {
+	for i, t := range slices.Backward(m.threads) {
+		var b ptrace.Batch
+		now := &m.now.Threads[i]
+		wanted := m.target.thread(now.Tid)
+		if m.blank {
+			wanted.Credentials.assume(&b)
+		}
+		restoreRseq(&b, now, wanted.Rseq)
+		err := restoreThreadSettings(&b, t, &now.Settings, &wanted.Settings)
+		if i == 0 {
+			m.restoreActions(&b, m.target.Actions)
+			m.restoreTimers(&b, [len(m.now.Timers)]timer{})
+			err = errors.Join(err, m.restoreSettings(&b, &m.target.Settings))
+		}
+		if err := errors.Join(err, runIn(t, &b)); err != nil {
+			return err
+		}
+	}
+	// The timers stand still until the queues are right, so that no signal of theirs is lost or added.
+	var b ptrace.Batch
+	m.restoreTimers(&b, m.target.Timers)
+	if err := inOrder(func() error { return m.restorePending(m.target) }, func() error { return m.run(&b) }); err != nil {
+		return err
+	}
+	for i, t := range m.threads {
+		if err := r.restoreRegisters(t, m.target.thread(m.now.Threads[i].Tid)); err != nil {
+			return err
+		}
+	}
+	return nil
+}

@@ -1,0 +1,162 @@
+package deltacr
+
+import (
+	"golang.org/x/sys/unix"
+
+	"github.com/deltabox/deltabox/internal/kernel"
+	"github.com/deltabox/deltabox/internal/pages"
+	"github.com/deltabox/deltabox/internal/procfs"
+	"github.com/deltabox/deltabox/internal/ptrace"
+)
+
+// space is an address space whose writes are tracked. It lasts until its process execs or ends.
+type space struct {
+	image              uint64
+	mem, pagemap, uffd int
+	own                descriptors
+	startStack         uint64
+	auxv               []byte
+	exe                *MappedFile
+
+	// tree holds the content of every page that is write-protected. Unknown pages are in it only if
+	// incomplete is set, which a failed checkpoint does.
+	tree       pages.Tree
+	incomplete bool
+
+	mappings   []Mapping
+	files      map[fileKey]*MappedFile
+	flagsKnown bool // mappings have their flags, and no guest has changed any since
+}
+
+func (s *space) close() { s.own.close() }
+
+// alive reports whether the address space still exists: its mem file reads nothing once it does not.
+func (s *space) alive() bool {
+	var one [1]byte
+	n, err := unix.Pread(s.mem, one[:], ptrace.StubStart)
+	return n > 0 || err != nil
+}
+
+func (s *Stopped) forgetEndedSpaces() {
+	advised := s.container.Advised()
+	s.container.ForgetAdvice()
+	for host, space := range s.spaces {
+		if space.flagsKnown = space.flagsKnown && !advised; !space.alive() {
+			s.forgetSpace(host)
+		}
+	}
+}
+
+func (e *Engine) forgetSpace(host procfs.Process) {
+	if space := e.spaces[host]; space != nil {
+		space.close()
+		delete(e.spaces, host)
+	}
+}
+
+// findSpace gives a process the space that it had at the last operation, if it has not called exec since.
+func (s *Stopped) findSpace(p *process) {
+	// A reader of /proc can keep an old address space alive for a moment.
+	if space := s.spaces[p.host]; space != nil && space.startStack == p.stat.Layout.StartStack {
+		p.space = space
+	} else {
+		s.forgetSpace(p.host)
+	}
+}
+
+// prepare readies a process to run our calls.
+func (p *process) prepare() (err error) {
+	if p.space != nil && p.space.flagsKnown {
+		p.maps, err = p.host.Maps()
+	} else {
+		p.maps, err = p.host.Smaps()
+	}
+	if err != nil {
+		return err
+	}
+	if p.space == nil {
+		return installStub(p.leader())
+	}
+	return p.leader().InstallStub(p.maps, p.space.mem)
+}
+
+func installStub(t *ptrace.Thread) error {
+	host := procfs.Process(t.Pid)
+	mem, err := host.Open("mem", unix.O_RDWR)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(mem)
+	maps, err := host.Maps()
+	if err != nil {
+		return err
+	}
+	return t.InstallStub(maps, mem)
+}
+
+// newSpace starts to track a process that has been inspected.
+func (s *Stopped) newSpace(p *process, image uint64) error {
+	space := &space{image: image, startStack: p.stat.Layout.StartStack}
+	if err := s.openSpace(p, space); err != nil {
+		space.close()
+		return err
+	}
+	p.space, s.spaces[p.host] = space, space
+	return nil
+}
+
+func (s *Stopped) openSpace(p *process, space *space) (err error) {
+	if space.mem, err = space.own.keep(p.host.Open("mem", unix.O_RDWR)); err != nil {
+		return err
+	}
+	if space.pagemap, err = space.own.keep(p.host.Open("pagemap", unix.O_RDONLY)); err != nil {
+		return err
+	}
+	auxv, err := p.host.Read("auxv")
+	if space.auxv = []byte(auxv); err != nil {
+		return err
+	}
+	var open, tidy ptrace.Batch
+	restoreLimit := p.liftDescriptorLimit(&open)
+	made := open.Try(unix.SYS_USERFAULTFD, kernel.UserfaultfdFlags)
+	restoreLimit()
+	if err := p.run(&open); err != nil {
+		return err
+	}
+	theirs := open.Result(made)
+	if theirs < 0 {
+		return refuse("cannot open a userfaultfd (%v)", unix.Errno(-theirs))
+	}
+	uffd, err := s.take(p, int(theirs))
+	tidy.Call("close the userfaultfd", unix.SYS_CLOSE, uint64(theirs))
+	if err := p.run(&tidy); err != nil {
+		return err
+	}
+	if err == nil {
+		space.uffd, err = space.own.keep(unix.FcntlInt(uintptr(uffd), unix.F_DUPFD_CLOEXEC, 0))
+	}
+	if err != nil {
+		return err
+	}
+	return kernel.EnableWriteTracking(space.uffd)
+}
+
+// scan returns the pages within some spans that a query selects.
+func (s *space) scan(within spans, q kernel.Query) (regions []kernel.Region, err error) {
+	for _, next := range within {
+		if regions, err = kernel.Scan(s.pagemap, next.start, next.end, q, regions); err != nil {
+			return nil, err
+		}
+	}
+	return regions, nil
+}
+
+var everywhere = spans{{ptrace.StubEnd, kernel.AddressLimit}}.union(spans{{0, ptrace.StubStart}})
+
+func (s *space) find(within spans, q kernel.Query) (found spans, err error) {
+	regions, err := s.scan(within, q)
+	for _, r := range regions {
+		found = found.add(r.Start, r.End)
+	}
+	return found, err
+}

@@ -1,0 +1,218 @@
+package deltacr
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/deltabox/deltabox/internal/container"
+	"github.com/deltabox/deltabox/internal/procfs"
+	"github.com/deltabox/deltabox/internal/ptrace"
+)
+
+const (
+	// stopLimit is how long a thread may take to leave an uninterruptible wait.
+	stopLimit = 10 * time.Second
+	// leaderLimit is how long a dead leader's threads get to follow it, or to finish an exec.
+	leaderLimit = time.Second
+)
+
+// Stopped is a sandbox whose processes are all stopped.
+type Stopped struct {
+	*Engine
+	tracer    *ptrace.Tracer
+	init      *process
+	processes []*process // parents first
+	// running names a process that could not be stopped.
+	running error
+	own     descriptors
+
+	lastPid int32
+	ipc     ipcCounts
+	files   openFiles
+	mapped  fileFinder
+}
+
+// Stop calls f with every process stopped, and then resumes them.
+func (e *Engine) Stop(f func(*Stopped) error) error {
+	e.portsMu.Lock()
+	defer e.portsMu.Unlock()
+	return e.withInit(func(s *Stopped) error {
+		err := s.stopAll()
+		// Whatever happens next, no program may notice that it was stopped.
+		if err = cmp.Or(err, s.rewindCalls()); err != nil {
+			return err
+		}
+		if err := s.inspectInit(); err != nil {
+			return err
+		}
+		s.forgetEndedSpaces()
+		return f(s)
+	})
+}
+
+// withInit calls f with init alone stopped.
+func (e *Engine) withInit(f func(*Stopped) error) error {
+	return ptrace.Trace(func(tr *ptrace.Tracer) error {
+		init, err := e.container.StopInit(tr)
+		if err != nil {
+			return err
+		}
+		s := &Stopped{Engine: e, tracer: tr, init: newProcess(init)}
+		s.init.now.Pid = initPid
+		defer s.own.close()
+		return f(s)
+	})
+}
+
+// Unstoppable names a process that is still running, if there is one. Only files can be saved then.
+func (s *Stopped) Unstoppable() error { return s.running }
+
+// stopAll walks the tree until a walk finds nothing new. Parents stop before their children are
+// asked to, because one that is in vfork cannot stop until its child has called exec.
+func (s *Stopped) stopAll() error {
+	start := time.Now()
+	var zombies []procfs.Process
+	for {
+		walk := treeWalk{Stopped: s, patient: time.Since(start) < leaderLimit, settled: true}
+		s.processes, s.running = nil, nil
+		if err := walk.visitChildren(s.init); err != nil {
+			return err
+		}
+		// A process that ended during this walk may have left children with a parent that was already visited.
+		if walk.settled && slices.Equal(zombies, walk.zombies) {
+			return nil
+		}
+		zombies = walk.zombies
+		stuck, err := s.tracer.AwaitStops(start.Add(stopLimit))
+		if err != nil {
+			return err
+		}
+		if stuck != nil {
+			s.running = unstoppable(procfs.Process(stuck.Pid), fmt.Sprintf("did not stop within %v", stopLimit))
+			return nil
+		}
+		if time.Since(start) > stopLimit {
+			s.running = refuse("processes kept starting for %v", stopLimit)
+			return nil
+		}
+	}
+}
+
+type treeWalk struct {
+	*Stopped
+	patient, settled bool
+	zombies          []procfs.Process
+}
+
+func (w *treeWalk) visitChildren(parent *process) error {
+	for _, t := range parent.threads {
+		children, err := parent.host.Children(t.Tid)
+		if err != nil {
+			return w.tolerate(err)
+		}
+		for _, child := range children {
+			if err := w.visit(procfs.Process(child), parent); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (w *treeWalk) visit(host procfs.Process, parent *process) error {
+	tids, err := host.Threads()
+	if err != nil {
+		return w.tolerate(err)
+	}
+	p := &process{host: host, parent: parent}
+	for _, tid := range tids {
+		if t := w.tracer.Attached(tid); t != nil {
+			p.threads = append(p.threads, t)
+		} else if _, err := w.tracer.Attach(int(host), tid); err == nil {
+			w.settled = false
+		} else if err := w.explain(p, tid, len(tids), err); err != nil {
+			return err
+		}
+	}
+	if len(p.threads) < len(tids) && !p.now.Zombie {
+		return nil
+	}
+	w.processes = append(w.processes, p)
+	return w.visitChildren(p)
+}
+
+// explain finds out why a thread could not be attached.
+func (w *treeWalk) explain(p *process, tid, threads int, failure error) error {
+	status, err := p.host.Status(tid)
+	dead := status.State == 'Z' || status.State == 'X'
+	switch {
+	case err != nil:
+		return w.tolerate(err)
+	case status.Tracer != 0:
+		w.running = unstoppable(p.host, "is being traced with ptrace")
+	case status.State == 'Z' && tid == int(p.host) && threads == 1:
+		p.now.Zombie = true
+		w.zombies = append(w.zombies, p.host)
+	case w.patient:
+		w.settled = false
+	case dead:
+		w.running = unstoppable(p.host, "has threads that outlived its main thread")
+	default:
+		return failure
+	}
+	return nil
+}
+
+func (w *treeWalk) tolerate(err error) error {
+	if procfs.Gone(err) {
+		w.settled = false
+		return nil
+	}
+	return err
+}
+
+func unstoppable(host procfs.Process, reason string) error {
+	status, _ := host.Status(int(host))
+	stat, _ := host.Stat()
+	return refuse("%s %s", describe(status.Tid, stat.Name), reason)
+}
+
+// inspectInit reads the state of the namespaces, and reaps what init had not got to.
+func (s *Stopped) inspectInit() error {
+	var b ptrace.Batch
+	var text [16]byte
+	b.Call("read the last pid", unix.SYS_PREAD64, container.LastPidFd, ptrace.Out(&b, &text), uint64(len(text)), 0)
+	s.ipc.inspect(&b)
+	s.container.SyncExits()
+	var errs []error
+	s.processes = slices.DeleteFunc(s.processes, func(p *process) bool {
+		if !p.now.Zombie || p.parent != s.init {
+			return false
+		}
+		status, err := p.host.Status(int(p.host))
+		errs = append(errs, err)
+		var exit unix.WaitStatus
+		b.Call("reap a child of init", unix.SYS_WAIT4, uint64(status.Tid), ptrace.Out(&b, &exit), unix.WALL|unix.WNOHANG, 0)
+		b.Then(func() { s.container.ReportExit(status.Tid, exit) })
+		return true
+	})
+	if err := cmp.Or(errors.Join(errs...), s.init.run(&b)); err != nil {
+		return err
+	}
+	_, err := fmt.Sscan(unix.ByteSliceToString(text[:]), &s.lastPid)
+	return err
+}
+
+// setLastPid adds the call that makes last+1 the next pid. Only init and its blanks can make it.
+func setLastPid(b *ptrace.Batch, last int32) {
+	text := fmt.Sprint(last)
+	b.Call("set the last pid", unix.SYS_PWRITE64, container.LastPidFd, b.String(text), uint64(len(text)), 0)
+}
+
+// KillAll ends every process, for when they cannot be left to run.
+func (s *Stopped) KillAll() { s.tracer.KillAll() }

@@ -1,0 +1,239 @@
+package sandbox
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log"
+	"strings"
+	"time"
+	"unicode"
+
+	"github.com/deltabox/deltabox/internal/container"
+	"github.com/deltabox/deltabox/internal/deltacr"
+	"github.com/deltabox/deltabox/internal/deltafs"
+	"github.com/deltabox/deltabox/internal/kernel"
+	"github.com/deltabox/deltabox/internal/store"
+)
+
+// CheckpointOptions describes a checkpoint.
+type CheckpointOptions struct {
+	Label     string
+	Metadata  string
+	FilesOnly bool
+}
+
+const (
+	maxLabel    = 200
+	maxMetadata = 1 << 20
+	// attempts is how often an operation starts over when a process is killed in the middle of it.
+	attempts = 4
+)
+
+// Checkpoint saves the sandbox's files and processes at one instant.
+func (s *Sandbox) Checkpoint(ctx context.Context, options CheckpointOptions) (c *store.Checkpoint, err error) {
+	switch label := options.Label; {
+	case len(label) > maxLabel:
+		return nil, fail(ErrLimit, "a label can have %d bytes, not %d", maxLabel, len(label))
+	case strings.ContainsFunc(label, func(r rune) bool { return !unicode.IsGraphic(r) }):
+		return nil, invalid("the label %q has characters that cannot be printed", label)
+	case len(options.Metadata) > maxMetadata:
+		return nil, fail(ErrLimit, "metadata can have %d bytes, not %d", maxMetadata, len(options.Metadata))
+	case options.Metadata != "" && !json.Valid([]byte(options.Metadata)):
+		return nil, invalid("the metadata is not valid JSON")
+	}
+	err = s.use(ctx, func(in *instance) error {
+		if taken := s.tree.Find(options.Label); taken != nil {
+			return fail(fs.ErrExist, "%q already names checkpoint %s of %s", options.Label, taken.ID, s.Name)
+		}
+		c, err = s.checkpoint(in, options)
+		if _, refused := errors.AsType[*deltacr.Refusal](err); refused {
+			return fmt.Errorf("checkpoint %s: %w, which cannot be saved; end it or use --files-only", s.Name, err)
+		} else if err != nil {
+			return fmt.Errorf("checkpoint %s: %w", s.Name, err)
+		}
+		return nil
+	})
+	return c, err
+}
+
+func (s *Sandbox) checkpoint(in *instance, options CheckpointOptions) (*store.Checkpoint, error) {
+	t := taking{instance: in, Checkpoint: &store.Checkpoint{
+		ID: store.NewID(), Label: options.Label, Metadata: options.Metadata, FilesOnly: options.FilesOnly, Created: time.Now(),
+	}}
+	save := t.saveAll
+	if options.FilesOnly {
+		save = t.saveFiles
+	}
+	err := in.engine.Stop(save)
+	for range attempts - 1 {
+		if deltacr.Disturbed(err) {
+			err = in.engine.Stop(save)
+		}
+	}
+	if err != nil {
+		return nil, err
+	}
+	// The guests are running again, and need not wait for this.
+	t.Duration = time.Since(t.Created)
+	if err = s.tree.Add(t.Checkpoint); err == nil {
+		t.keep()
+	}
+	if t.broken != nil {
+		log.Printf("%s restarts, because its processes could not be moved to the new layers: %v", s.Name, t.broken)
+		_, failure := s.restart(s.tree.Head(), "the sandbox restarted after a checkpoint")
+		err = errors.Join(err, failure)
+	}
+	if err != nil {
+		return nil, err
+	}
+	pages, err := s.tree.Pages()
+	pages.Warm(int(t.MemoryBytes / kernel.PageSize))
+	return t.Checkpoint, err
+}
+
+// taking is a checkpoint in the making.
+type taking struct {
+	*instance
+	*store.Checkpoint
+	capture  *deltacr.Capture
+	recorded int // how much of the history it has
+	// broken says why the processes had to be killed once they were saved.
+	broken error
+}
+
+func (t *taking) saveFiles(*deltacr.Stopped) (err error) {
+	t.Processes = new(deltacr.State)
+	t.History, t.recorded, _, _ = t.commands.snapshot()
+	t.Layers, t.NewLayer, err = t.volume.Snapshot()
+	return err
+}
+
+func (t *taking) saveAll(stopped *deltacr.Stopped) error {
+	changed, err := t.volume.Changed()
+	if err != nil {
+		return err
+	}
+	if t.capture, err = stopped.Describe(changed); err != nil {
+		return err
+	}
+	t.History, t.recorded, t.Running, t.Shell = t.commands.snapshot()
+
+	var files layerSwitch
+	frozen := make(chan error, 1)
+	if changed {
+		open, midDirectory := t.capture.Held()
+		go func() {
+			frozen <- files.begin(t.container, t.volume.Freeze, deltafs.Hold{Open: open, KeepOrder: midDirectory})
+		}()
+	} else {
+		frozen <- nil
+	}
+	t.MemoryBytes, err = t.capture.SaveMemory()
+	if err := errors.Join(err, <-frozen); err != nil {
+		return errors.Join(err, files.abort())
+	}
+	move, err := t.prepareMove(&files)
+	if err != nil {
+		return errors.Join(err, files.abort())
+	}
+	_, err = move.Apply()
+	if t.broken = errors.Join(err, files.commit(t.instance)); t.broken != nil {
+		stopped.KillAll()
+	}
+	return nil
+}
+
+func (t *taking) prepareMove(files *layerSwitch) (_ *deltacr.Restore, err error) {
+	t.Layers, t.NewLayer = t.volume.Layers(), ""
+	if files.Switch != nil {
+		t.Layers, t.NewLayer = files.Layers, files.Fresh
+	}
+	var copied uint64
+	if t.Processes, copied, err = t.capture.Finish(t.Layers); err != nil {
+		return nil, err
+	}
+	t.MemoryBytes += copied
+	return t.capture.PrepareMove(files.rootIn(t.container))
+}
+
+func (t *taking) keep() {
+	if t.capture != nil {
+		t.capture.Keep()
+	}
+	t.commands.forgetHistory(t.recorded)
+}
+
+// layerSwitch is a new mount and the root made from it. The zero value stays on the present ones.
+type layerSwitch struct {
+	*deltafs.Switch
+	root *container.Root
+}
+
+func (l *layerSwitch) begin(c *container.Container, prepare func(deltafs.Hold) (*deltafs.Switch, error), hold deltafs.Hold) (err error) {
+	if l.Switch, err = prepare(hold); err == nil {
+		l.root, err = c.NewRoot(l.Mount.Root)
+	}
+	return err
+}
+
+func (l *layerSwitch) rootIn(c *container.Container) *container.Root {
+	if l.root == nil {
+		return c.Root()
+	}
+	return l.root
+}
+
+func (l *layerSwitch) abort() error {
+	if l.root != nil {
+		l.root.Close()
+	}
+	if l.Switch == nil {
+		return nil
+	}
+	return l.Abort()
+}
+
+func (l *layerSwitch) commit(in *instance) error {
+	if l.Switch == nil {
+		return nil
+	}
+	if in.container.Root() != l.root {
+		l.root.Close()
+	}
+	l.Commit()
+	return in.volume.Settle()
+}
+
+// saveForShutdown needs the sandbox to be acquired. It warns if only the files could be saved.
+func (s *Sandbox) saveForShutdown() (warning string, err error) {
+	in := s.alive()
+	if in == nil || s.restsAtHead(in) {
+		return "", nil
+	}
+	options := CheckpointOptions{Metadata: `{"reason":"shutdown"}`}
+	_, lost := s.checkpoint(in, options)
+	if in = s.alive(); lost == nil || in == nil {
+		return "", lost
+	}
+	options.FilesOnly = true
+	if _, err := s.checkpoint(in, options); err != nil {
+		return "", fmt.Errorf("checkpoint %s: %w", s.Name, err)
+	}
+	return fmt.Sprintf("%s lost its processes, and kept its files: %v", s.Name, lost), nil
+}
+
+// restsAtHead reports whether a checkpoint would hold nothing new.
+func (s *Sandbox) restsAtHead(in *instance) bool {
+	var layers deltafs.Layers
+	if head := s.tree.Head(); head != nil {
+		if layers = head.Layers; len(head.Processes.Processes) > 0 {
+			return false
+		}
+	}
+	idle := len(in.engine.List()) == 0
+	same, err := in.volume.At(layers)
+	return idle && same && err == nil
+}

@@ -1,0 +1,155 @@
+package sandbox
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/deltabox/deltabox/internal/deltacr"
+	"github.com/deltabox/deltabox/internal/deltafs"
+	"github.com/deltabox/deltabox/internal/store"
+)
+
+// Diff is what differs between two states of a sandbox.
+type Diff struct {
+	Files     []deltafs.Change
+	Processes []ProcessChange
+}
+
+// ProcessChange is a process that only one state has, or that runs something else in each.
+type ProcessChange struct {
+	deltacr.Summary
+	Kind deltafs.ChangeKind
+}
+
+// side is a state to compare: the present, a checkpoint, or with neither, the sandbox as it was created.
+type side struct {
+	present    bool
+	checkpoint *store.Checkpoint
+}
+
+// Diff compares two states, each a checkpoint's id, BOX:LABEL, or BOX for the present. With to empty, a
+// checkpoint is compared with the present, and so is BOX's head.
+func (f *Fleet) Diff(ctx context.Context, from, to string, patch bool) (diff *Diff, err error) {
+	s, before, err := f.resolve(from)
+	if err != nil {
+		return nil, err
+	}
+	after := side{present: true}
+	if to != "" {
+		var other *Sandbox
+		if other, after, err = f.resolve(to); err != nil {
+			return nil, err
+		} else if other != s {
+			return nil, invalid("%q and %q belong to different sandboxes", from, to)
+		}
+	}
+	err = s.use(ctx, func(in *instance) error {
+		if before.present && to == "" {
+			before = side{checkpoint: s.tree.Head()}
+		}
+		if diff, err = in.diff(before, after, patch); err != nil {
+			return fmt.Errorf("diff %s: %w", s.Name, err)
+		}
+		return nil
+	})
+	return diff, err
+}
+
+func (f *Fleet) resolve(name string) (*Sandbox, side, error) {
+	box, label, qualified := strings.Cut(name, ":")
+	s, err := f.Find(box)
+	if qualified {
+		if err != nil {
+			return nil, side{}, err
+		}
+		c, err := s.find(label)
+		return s, side{checkpoint: c}, err
+	} else if err == nil {
+		return s, side{present: true}, nil
+	}
+	for _, s := range f.All() {
+		if c, _ := s.find(name); c != nil && c.ID == name {
+			return s, side{checkpoint: c}, nil
+		}
+	}
+	return nil, side{}, notFound("there is no sandbox or checkpoint id %.80q; a label is written BOX:LABEL", name)
+}
+
+func (in *instance) diff(before, after side, patch bool) (diff *Diff, err error) {
+	diff = &Diff{Processes: diffProcesses(in.processesOf(before), in.processesOf(after))}
+	compare := func(*deltacr.Stopped) error {
+		diff.Files, err = in.volume.Diff(before.files(), after.files(), patch)
+		return err
+	}
+	if before.present || after.present {
+		return diff, in.engine.Stop(compare)
+	}
+	return diff, compare(nil)
+}
+
+func (s side) files() deltafs.State {
+	if s.checkpoint == nil {
+		return deltafs.State{Live: s.present}
+	}
+	return deltafs.State{Layers: s.checkpoint.Layers}
+}
+
+func (in *instance) processesOf(s side) []deltacr.Summary {
+	if s.present {
+		return in.engine.List()
+	} else if s.checkpoint != nil {
+		return s.checkpoint.Processes.List()
+	}
+	return nil
+}
+
+func diffProcesses(before, after []deltacr.Summary) (changes []ProcessChange) {
+	gone := map[int32]deltacr.Summary{}
+	for _, p := range before {
+		gone[p.Pid] = p
+	}
+	// Whether a process happens to be on a CPU is no part of its state.
+	lasting := func(p deltacr.Summary) deltacr.Summary {
+		if p.State == "running" || p.State == "sleeping" {
+			p.State = ""
+		}
+		return p
+	}
+	for _, p := range after {
+		if old, existed := gone[p.Pid]; !existed {
+			changes = append(changes, ProcessChange{p, deltafs.Added})
+		} else if lasting(old) != lasting(p) {
+			changes = append(changes, ProcessChange{p, deltafs.Modified})
+		}
+		delete(gone, p.Pid)
+	}
+	for _, p := range gone {
+		changes = append(changes, ProcessChange{p, deltafs.Deleted})
+	}
+	slices.SortFunc(changes, func(a, b ProcessChange) int { return cmp.Compare(a.Pid, b.Pid) })
+	return changes
+}
+
+// Usage is the size of a checkpoint's new layer.
+type Usage struct{ Files, Bytes uint64 }
+
+// Log returns the checkpoints, oldest first, with the size of each one's new layer, and the head.
+func (s *Sandbox) Log(ctx context.Context) (all []*store.Checkpoint, usage []Usage, head *store.Checkpoint, err error) {
+	err = s.use(ctx, func(in *instance) (err error) {
+		all, head = s.Checkpoints()
+		usage = make([]Usage, len(all))
+		for i, c := range all {
+			if c.NewLayer == "" {
+				continue
+			}
+			if usage[i].Files, usage[i].Bytes, err = in.volume.Usage(c.NewLayer); err != nil {
+				return fmt.Errorf("measure checkpoint %s: %w", c.ID, err)
+			}
+		}
+		return nil
+	})
+	return all, usage, head, err
+}

@@ -1,0 +1,13 @@
+// Package sandbox couples files and processes: it creates sandboxes, runs commands in them, and
+// checkpoints and rolls them back.
+//
+// # Glossary
+//
+//   - The fleet is all the sandboxes of one home.
+//   - An instance is a sandbox while it runs: a container, a mounted volume and an engine.
+//   - A restart replaces the instance with a new one at a checkpoint. It is how a saved sandbox
+//     resumes, and the recovery from any failure after processes have begun to change.
+//   - The head is the checkpoint last taken or rolled back to.
+//
+// Lock order: Fleet.mu, then Sandbox.busy, then the engine's ports, then commands.mu.
+package sandbox

@@ -1,0 +1,162 @@
+package sandbox
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"path/filepath"
+	"slices"
+	"sync"
+
+	"github.com/deltabox/deltabox/internal/container"
+	"github.com/deltabox/deltabox/internal/deltafs"
+	"github.com/deltabox/deltabox/internal/store"
+)
+
+// Fleet is the sandboxes of one home. Its methods, and theirs, may be called concurrently.
+type Fleet struct {
+	records *store.Store
+	files   *deltafs.Store
+
+	mu     sync.Mutex
+	byName map[string]*Sandbox
+	// closing is set during a shutdown, and closed after it.
+	closing, closed bool
+}
+
+var errClosing = fail(ErrUnavailable, "the daemon is shutting down")
+
+// Open loads the sandboxes in a home, and starts none. The caller holds the home's lock.
+func Open(home string) (_ *Fleet, err error) {
+	f := &Fleet{byName: map[string]*Sandbox{}}
+	if f.records, err = store.Open(filepath.Join(home, "sandboxes")); err != nil {
+		return nil, err
+	}
+	records, err := f.records.Records()
+	if err != nil {
+		return nil, err
+	}
+	if f.files, err = deltafs.OpenStore(filepath.Join(home, "files")); err != nil {
+		return nil, err
+	}
+	var ids []string
+	for _, record := range records {
+		s := f.newSandbox(record)
+		if s.tree, err = f.records.Load(record); err != nil {
+			s.unusable = fail(ErrUnavailable, "sandbox %s cannot be opened: %v", record.Name, err)
+		}
+		f.byName[record.Name], ids = s, append(ids, record.ID)
+		// If this fails, the sandbox's next start uses the cgroup again.
+		_ = container.RemoveCgroup(record.ID)
+	}
+	if err := f.files.Prune(ids); err != nil {
+		return nil, errors.Join(err, f.files.Close())
+	}
+	return f, nil
+}
+
+// Files returns the store of the sandboxes' layers.
+func (f *Fleet) Files() *deltafs.Store { return f.files }
+
+// Find returns a sandbox by name.
+func (f *Fleet) Find(name string) (*Sandbox, error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if s := f.byName[name]; s != nil && !s.creating {
+		return s, nil
+	}
+	return nil, errNoSandbox(name)
+}
+
+func errNoSandbox(name string) error { return notFound("there is no sandbox named %.80q", name) }
+
+// All returns the sandboxes, oldest first.
+func (f *Fleet) All() []*Sandbox {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	all := slices.DeleteFunc(slices.Collect(maps.Values(f.byName)), func(s *Sandbox) bool { return s.creating })
+	slices.SortFunc(all, func(a, b *Sandbox) int { return cmp.Or(a.Created.Compare(b.Created), cmp.Compare(a.Name, b.Name)) })
+	return all
+}
+
+// Remove ends a sandbox's processes, and deletes its files and checkpoints.
+func (f *Fleet) Remove(ctx context.Context, name string) error {
+	s, err := f.Find(name)
+	if err != nil {
+		return err
+	}
+	if err := s.acquire(ctx); err != nil {
+		return err
+	}
+	defer s.release()
+	if found, _ := f.Find(name); found != s {
+		return errNoSandbox(name)
+	}
+	if s.unusable == errClosing {
+		return errClosing
+	}
+	if err := f.destroy(s); err != nil {
+		return fmt.Errorf("remove %s: %w", name, err)
+	}
+	return nil
+}
+
+// destroy needs the sandbox to be acquired.
+func (f *Fleet) destroy(s *Sandbox) error {
+	err := errors.Join(s.close("the sandbox was removed", errNoSandbox(s.Name)), f.records.Remove(s.ID), f.files.Remove(s.ID))
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	delete(f.byName, s.Name)
+	return err
+}
+
+// Shutdown checkpoints the running sandboxes and closes the fleet. The warnings say what was lost.
+// Unless forced, it fails and leaves everything running if some sandbox's files cannot be saved.
+func (f *Fleet) Shutdown(force bool) (warnings []string, err error) {
+	f.mu.Lock()
+	closing, all := f.closing, slices.Collect(maps.Values(f.byName))
+	f.closing = true
+	f.mu.Unlock()
+	if closing {
+		return nil, errClosing
+	}
+	for _, s := range all {
+		s.busy <- struct{}{}
+		defer s.release()
+	}
+	for _, s := range all {
+		warning, err := s.saveForShutdown()
+		if err != nil && !force {
+			f.mu.Lock()
+			defer f.mu.Unlock()
+			f.closing = false
+			return nil, fmt.Errorf("%w; the daemon keeps running unless you use --force", err)
+		} else if err != nil {
+			warning = fmt.Sprintf("%v; it will resume at its last checkpoint", err)
+		}
+		if warning != "" {
+			warnings = append(warnings, warning)
+		}
+	}
+	defer func() {
+		f.mu.Lock()
+		defer f.mu.Unlock()
+		f.closed = true
+	}()
+	for _, s := range all {
+		err = errors.Join(err, s.close("the daemon shut down", errClosing))
+	}
+	if err = errors.Join(err, f.files.Close()); err != nil {
+		warnings = append(warnings, err.Error())
+	}
+	return warnings, nil
+}
+
+// Closed reports whether a shutdown has finished.
+func (f *Fleet) Closed() bool {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.closed
+}

@@ -1,0 +1,223 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"sync/atomic"
+
+	"github.com/deltabox/deltabox/internal/archive"
+	"github.com/deltabox/deltabox/internal/container"
+	"github.com/deltabox/deltabox/internal/deltacr"
+	"github.com/deltabox/deltabox/internal/deltafs"
+	"github.com/deltabox/deltabox/internal/store"
+)
+
+// Sandbox is a set of files and processes, and its checkpoints.
+type Sandbox struct {
+	store.Record
+	fleet    *Fleet
+	tree     *store.Tree // nil if it could not be read
+	creating bool        // guarded by Fleet.mu
+
+	// busy is a lock that a caller can give up waiting for. It guards the rest.
+	busy     chan struct{}
+	unusable error
+	running  atomic.Pointer[instance]
+}
+
+// instance is a sandbox while it runs.
+type instance struct {
+	container *container.Container
+	volume    *deltafs.Volume
+	engine    *deltacr.Engine
+	commands  *commands
+}
+
+func (f *Fleet) newSandbox(record store.Record) *Sandbox {
+	return &Sandbox{Record: record, fleet: f, busy: make(chan struct{}, 1)}
+}
+
+func (s *Sandbox) acquire(ctx context.Context) error {
+	select {
+	case s.busy <- struct{}{}:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+func (s *Sandbox) release() { <-s.busy }
+
+// use calls f with the sandbox acquired and running.
+func (s *Sandbox) use(ctx context.Context, f func(*instance) error) error {
+	if err := s.acquire(ctx); err != nil {
+		return err
+	}
+	defer s.release()
+	if s.unusable != nil {
+		return s.unusable
+	}
+	if s.alive() == nil {
+		if err := s.resume(); err != nil {
+			return err
+		}
+	}
+	return f(s.running.Load())
+}
+
+// alive returns the instance, or nil if there is none or its init has been killed.
+func (s *Sandbox) alive() *instance {
+	if in := s.running.Load(); in != nil && in.container.Alive() {
+		return in
+	}
+	return nil
+}
+
+// resume starts the sandbox at its head. If only the processes are past saving, the files stay within reach.
+func (s *Sandbox) resume() error {
+	head := s.tree.Head()
+	_, err := s.restart(head, "the sandbox's init was killed")
+	if err == nil {
+		return nil
+	}
+	if head == nil || s.startAt(head.Layers) != nil {
+		return fmt.Errorf("resume %s: %w", s.Name, err)
+	}
+	return fail(ErrUnavailable, "the processes of %s could not be resumed (%v); it now runs with the files of checkpoint %s alone, so repeat the command", s.Name, err, head.ID)
+}
+
+// restart replaces the instance with one at a checkpoint, or with a new sandbox's files if that is nil.
+// After an error there is no instance.
+func (s *Sandbox) restart(at *store.Checkpoint, why string) (outcome deltacr.Outcome, err error) {
+	if err := s.stop(why); err != nil {
+		return outcome, err
+	}
+	if at == nil {
+		return outcome, s.startAt(nil)
+	}
+	if err := s.startAt(at.Layers); err != nil {
+		return outcome, err
+	}
+	done, err := s.running.Load().rollBack(at, deltacr.RebuildAll, true)
+	if err != nil {
+		return outcome, errors.Join(err, s.stop(why))
+	}
+	return done.Outcome, nil
+}
+
+func (s *Sandbox) startAt(layers deltafs.Layers) error {
+	return s.start(func(spec deltafs.Spec) (*deltafs.Volume, error) { return s.fleet.files.Open(spec, layers) })
+}
+
+func (s *Sandbox) start(mount func(deltafs.Spec) (*deltafs.Volume, error)) (err error) {
+	pages, err := s.tree.Pages()
+	if err != nil {
+		return err
+	}
+	in := &instance{commands: newCommands(s)}
+	defer func() {
+		if err != nil {
+			err = errors.Join(err, in.close(""))
+		}
+	}()
+	config := container.Config{ID: s.ID, Hostname: s.Name, IDBase: s.IDBase, Exited: in.commands.exited}
+	for _, m := range s.ReadOnly {
+		config.ReadOnly = append(config.ReadOnly, container.Bind(m))
+	}
+	if in.container, err = container.Start(config); err != nil {
+		return err
+	}
+	if in.volume, err = mount(deltafs.Spec{ID: s.ID, Rootfs: s.Rootfs, Hostname: s.Name, IDBase: s.IDBase, UserNS: in.container.UserNS()}); err != nil {
+		return err
+	}
+	root, err := in.container.NewRoot(in.volume.Current().Root)
+	if err != nil {
+		return err
+	}
+	if err := root.Enter(); err != nil {
+		return err
+	}
+	if in.engine, err = deltacr.New(in.container, pages, s.Created); err != nil {
+		return err
+	}
+	in.commands.instance = in
+	s.running.Store(in)
+	return nil
+}
+
+// stop ends the instance, if there is one. why is told to the callers of its commands.
+func (s *Sandbox) stop(why string) error {
+	if in := s.running.Swap(nil); in != nil {
+		return in.close(why)
+	}
+	return nil
+}
+
+func (in *instance) close(why string) (err error) {
+	in.commands.endAll(Exit{Code: killed, Note: why})
+	if in.container != nil {
+		err = in.container.Close()
+	}
+	if in.engine != nil {
+		in.engine.Close()
+	}
+	if in.volume != nil {
+		err = errors.Join(err, in.volume.Close())
+	}
+	return err
+}
+
+// close stops the sandbox for good, and has later uses fail with an error.
+func (s *Sandbox) close(why string, unusable error) error {
+	err := s.stop(why)
+	if s.unusable == nil && s.tree != nil {
+		err = errors.Join(err, s.tree.Close())
+	}
+	s.unusable = unusable
+	return err
+}
+
+// Running reports whether the sandbox has been used since the daemon started.
+func (s *Sandbox) Running() bool { return s.running.Load() != nil }
+
+// Checkpoints returns the checkpoints, oldest first, and the head.
+func (s *Sandbox) Checkpoints() (all []*store.Checkpoint, head *store.Checkpoint) {
+	if s.tree == nil {
+		return nil, nil
+	}
+	head = s.tree.Head()
+	return s.tree.All(), head
+}
+
+// Processes lists the sandbox's processes by pid.
+func (s *Sandbox) Processes(ctx context.Context) (all []deltacr.Summary, err error) {
+	err = s.use(ctx, func(in *instance) error {
+		all = in.engine.List()
+		return nil
+	})
+	return all, err
+}
+
+// CopyIn unpacks a tar stream at a path. Checkpoints wait for it, so that none has half of it.
+func (s *Sandbox) CopyIn(ctx context.Context, path string, tar io.Reader) error {
+	return s.inRoot(ctx, func(root *os.File) error { return archive.CopyIn(root, path, tar, s.IDBase) })
+}
+
+// CopyOut packs the file or tree at a path.
+func (s *Sandbox) CopyOut(ctx context.Context, path string, tar io.Writer) error {
+	return s.inRoot(ctx, func(root *os.File) error { return archive.CopyOut(root, path, tar) })
+}
+
+func (s *Sandbox) inRoot(ctx context.Context, f func(*os.File) error) error {
+	return s.use(ctx, func(in *instance) error {
+		root, err := in.container.Root().Dir()
+		if err != nil {
+			return err
+		}
+		defer root.Close()
+		return f(root)
+	})
+}

@@ -1,0 +1,117 @@
+package server
+
+import (
+	"context"
+	"fmt"
+	"strconv"
+	"unicode/utf8"
+
+	"connectrpc.com/connect"
+	"google.golang.org/protobuf/types/known/durationpb"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	v1 "github.com/deltabox/deltabox/api/deltabox/v1"
+	"github.com/deltabox/deltabox/internal/deltacr"
+	"github.com/deltabox/deltabox/internal/deltafs"
+	"github.com/deltabox/deltabox/internal/sandbox"
+	"github.com/deltabox/deltabox/internal/store"
+)
+
+var (
+	strategies = map[v1.Strategy]deltacr.Strategy{
+		v1.Strategy_STRATEGY_UNSPECIFIED: deltacr.Automatic,
+		v1.Strategy_STRATEGY_IN_PLACE:    deltacr.PatchOnly,
+		v1.Strategy_STRATEGY_REBUILD:     deltacr.RebuildAll,
+	}
+	changes = map[deltafs.ChangeKind]v1.Change{
+		deltafs.Added:    v1.Change_CHANGE_ADDED,
+		deltafs.Modified: v1.Change_CHANGE_MODIFIED,
+		deltafs.Deleted:  v1.Change_CHANGE_DELETED,
+	}
+)
+
+func (s *service) Checkpoint(ctx context.Context, request *v1.CheckpointRequest) (*v1.CheckpointResponse, error) {
+	box, err := s.fleet.Find(request.Sandbox)
+	if err != nil {
+		return nil, err
+	}
+	c, err := box.Checkpoint(ctx, sandbox.CheckpointOptions{Label: request.Label, Metadata: request.MetadataJson, FilesOnly: request.FilesOnly})
+	if err != nil {
+		return nil, err
+	}
+	return &v1.CheckpointResponse{Checkpoint: checkpointMessage(box, c)}, nil
+}
+
+func idOf(c *store.Checkpoint) string {
+	if c == nil {
+		return ""
+	}
+	return c.ID
+}
+
+func checkpointMessage(box *sandbox.Sandbox, c *store.Checkpoint) *v1.Checkpoint {
+	message := &v1.Checkpoint{
+		Id: c.ID, Sandbox: box.Name, Parent: idOf(c.Parent), Label: c.Label, Created: timestamppb.New(c.Created),
+		FilesOnly: c.FilesOnly, Processes: uint32(len(c.Processes.Processes)), MetadataJson: c.Metadata,
+		Cost: &v1.Cost{Duration: durationpb.New(c.Duration), MemoryBytes: c.MemoryBytes, NewLayer: c.NewLayer != ""},
+	}
+	for _, h := range c.History {
+		message.Commands = append(message.Commands, &v1.Command{Argv: h.Argv, Line: h.Line, Dir: h.Dir, Env: h.Env, User: h.User, ExitCode: h.ExitCode})
+	}
+	return message
+}
+
+func (s *service) Rollback(ctx context.Context, request *v1.RollbackRequest) (*v1.RollbackResponse, error) {
+	box, err := s.fleet.Find(request.Sandbox)
+	if err != nil {
+		return nil, err
+	}
+	strategy, known := strategies[request.Strategy]
+	if !known {
+		return nil, connect.NewError(connect.CodeInvalidArgument, fmt.Errorf("there is no strategy %d", request.Strategy))
+	}
+	done, err := box.Rollback(ctx, request.Checkpoint, strategy)
+	if err != nil {
+		return nil, err
+	}
+	return &v1.RollbackResponse{
+		Checkpoint: checkpointMessage(box, done.Target), Patched: uint32(done.Patched), Rebuilt: uint32(done.Rebuilt), Ended: uint32(done.Ended),
+		SwitchedLayers: done.Switched, Duration: durationpb.New(done.Duration), Warnings: validLines(done.Warnings),
+	}, nil
+}
+
+func (s *service) Log(ctx context.Context, request *v1.LogRequest) (*v1.LogResponse, error) {
+	box, err := s.fleet.Find(request.Sandbox)
+	if err != nil {
+		return nil, err
+	}
+	all, usage, head, err := box.Log(ctx)
+	if err != nil {
+		return nil, err
+	}
+	response := &v1.LogResponse{Head: idOf(head)}
+	for i, c := range all {
+		message := checkpointMessage(box, c)
+		message.Cost.Files, message.Cost.FileBytes = usage[i].Files, usage[i].Bytes
+		response.Checkpoints = append(response.Checkpoints, message)
+	}
+	return response, nil
+}
+
+func (s *service) Diff(ctx context.Context, request *v1.DiffRequest) (*v1.DiffResponse, error) {
+	diff, err := s.fleet.Diff(ctx, request.From, request.To, request.Patch)
+	if err != nil {
+		return nil, err
+	}
+	response := new(v1.DiffResponse)
+	for _, f := range diff.Files {
+		if !utf8.ValidString(f.Path) {
+			f.Path = strconv.Quote(f.Path)
+		}
+		response.Files = append(response.Files, &v1.FileChange{Path: f.Path, Change: changes[f.Kind], Patch: f.Patch})
+	}
+	for _, p := range diff.Processes {
+		response.Processes = append(response.Processes, &v1.ProcessChange{Process: processMessage(p.Summary), Change: changes[p.Kind]})
+	}
+	return response, nil
+}

@@ -1,0 +1,53 @@
+package store
+
+import (
+	"time"
+
+	"github.com/deltabox/deltabox/internal/deltacr"
+)
+
+// Checkpoint is one instant of a sandbox. It never changes once it is in a Tree. The names of its
+// fields, and of theirs, are part of the stored format.
+type Checkpoint struct {
+	ID       string
+	Parent   *Checkpoint `cbor:"-"`
+	Label    string
+	Created  time.Time
+	Metadata string
+	// History has the commands that started or ended since the parent.
+	History []Command
+
+	Layers    []string
+	FilesOnly bool
+	Processes *deltacr.State `cbor:"-"`
+	Running   []Running
+	Shell     Shell
+
+	Duration    time.Duration
+	MemoryBytes uint64
+	NewLayer    string
+}
+
+// Command is a program or a line of the shell that a user ran.
+type Command struct {
+	Argv      []string
+	Line      string
+	Dir, User string
+	Env       []string
+	ExitCode  *int32 // nil while it runs
+}
+
+// Running is a command that has not ended, and the ids of its ports.
+type Running struct {
+	Command Command
+	ID      uint64
+	Pid     int32
+	// A terminal is both Stdin and Stdout. Only a line has Status.
+	Stdin, Stdout, Stderr, Status uint64
+}
+
+// Shell is the persistent shell. Pid is 0 if there is none.
+type Shell struct {
+	Pid      int32
+	Terminal uint64
+}
