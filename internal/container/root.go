@@ -100,6 +100,15 @@ func (r *Root) Open(path string, flags int) (int, error) {
 // Dev returns the device number of the root's own files.
 func (r *Root) Dev() uint64 { return r.dev }
 
+// AsRoot returns a mount whose root is dir, so that /proc shows what is opened in it under a guest's paths.
+func AsRoot(dir *os.File) (*os.File, error) {
+	tree, err := cloneTree(int(dir.Fd()))
+	if err != nil {
+		return nil, err
+	}
+	return os.NewFile(uintptr(tree), "/"), nil
+}
+
 // OpenIn opens a path in the tree whose root is dir. It follows no symbolic link.
 func OpenIn(dir *os.File, path string, flags int) (int, error) {
 	return openBeneath(int(dir.Fd()), path, flags)

@@ -41,6 +41,10 @@ func (e *Engine) walk(visit func(host procfs.Process, status procfs.Status, pare
 func (e *Engine) List() (all []Summary) {
 	states := map[byte]string{'R': "running", 'T': "stopped", 'Z': "zombie"}
 	e.walk(func(host procfs.Process, status procfs.Status, parent int32) {
+		// Init reports a child's exit just before it reaps it.
+		if parent == initPid && status.Threads <= 1 && (status.State == 'Z' || status.State == 'X') {
+			return
+		}
 		command, _ := host.Command()
 		if command == "" {
 			stat, _ := host.Stat()

@@ -94,11 +94,26 @@ type restoredPipe struct {
 	spare [2]int // the ends that a new pipe was made with, by access mode, until they are used
 }
 
-// claimPipes keeps the live pipes that the target has too.
+// claimPipes keeps the live pipes that the target has too. One that has lost an end is made anew, unless
+// it leads to a port: opening an end again gives it O_LARGEFILE, which pipe(2) does not.
 func (r *Restore) claimPipes() error {
+	found, incomplete := map[int]bool{}, map[uint64]bool{}
+	for _, p := range r.target.Processes {
+		for _, d := range p.Descriptors {
+			live, wanted := r.live[p.Pid].fileAt(d.Number), &r.target.Files[d.File]
+			if live != nil && live.Object == wanted.Object && (live.Flags^wanted.Flags)&^changeableFlags == 0 {
+				found[d.File] = true
+			}
+		}
+	}
+	for i, f := range r.target.Files {
+		if f.Kind == pipeEnd && !found[i] {
+			incomplete[f.Object] = true
+		}
+	}
 	for _, wanted := range r.target.Pipes {
 		live := r.files.pipes[wanted.ID]
-		if live == nil || wanted.Port != 0 && r.ports[wanted.ID] == nil {
+		if live == nil || wanted.Port != 0 && r.ports[wanted.ID] == nil || wanted.Port == 0 && incomplete[wanted.ID] {
 			continue
 		}
 		fd, err := r.take(live.end.holder, live.end.number)

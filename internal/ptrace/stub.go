@@ -61,7 +61,7 @@ func (t *Thread) InstallStub(maps []procfs.Mapping, mem int) error {
 	var inside []procfs.Mapping
 	for _, m := range maps {
 		if m.Start < StubEnd && m.End > StubStart {
-			m.Offset = 0
+			m.Offset, m.Flags = 0, ""
 			inside = append(inside, m)
 		}
 	}

@@ -36,7 +36,7 @@ const (
 func (s *Sandbox) Checkpoint(ctx context.Context, options CheckpointOptions) (c *store.Checkpoint, err error) {
 	switch label := options.Label; {
 	case len(label) > maxLabel:
-		return nil, fail(ErrLimit, "a label can have %d bytes, not %d", maxLabel, len(label))
+		return nil, invalid("a label can have %d bytes, not %d", maxLabel, len(label))
 	case strings.ContainsFunc(label, func(r rune) bool { return !unicode.IsGraphic(r) }):
 		return nil, invalid("the label %q has characters that cannot be printed", label)
 	case len(options.Metadata) > maxMetadata:

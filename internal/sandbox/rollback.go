@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/deltabox/deltabox/internal/container"
 	"github.com/deltabox/deltabox/internal/deltacr"
 	"github.com/deltabox/deltabox/internal/deltafs"
 	"github.com/deltabox/deltabox/internal/store"
@@ -109,7 +110,7 @@ func (in *instance) rollBack(target *store.Checkpoint, strategy deltacr.Strategy
 			return needsRestart{err}
 		}
 		var files layerSwitch
-		views := views{volume: in.volume}
+		views := views{in.volume, map[string]*os.File{}}
 		defer views.close()
 		restore, err := in.prepareRollback(stopped, target, strategy, fresh, &files, &views)
 		if err != nil {
@@ -148,26 +149,28 @@ func (in *instance) prepareRollback(stopped *deltacr.Stopped, target *store.Chec
 // views are read-only mounts of earlier checkpoints, for the files that processes mapped from them.
 type views struct {
 	volume *deltafs.Volume
-	mounts map[string]*deltafs.Mount
+	roots  map[string]*os.File
 }
 
 func (v *views) open(layers []string) (*os.File, error) {
 	key := strings.Join(layers, "/")
-	if v.mounts[key] == nil {
-		m, err := v.volume.View(layers)
-		if err != nil {
-			return nil, err
-		}
-		if v.mounts == nil {
-			v.mounts = map[string]*deltafs.Mount{}
-		}
-		v.mounts[key] = m
+	if root := v.roots[key]; root != nil {
+		return root, nil
 	}
-	return v.mounts[key].Root, nil
+	m, err := v.volume.View(layers)
+	if err != nil {
+		return nil, err
+	}
+	defer m.Close()
+	root, err := container.AsRoot(m.Root)
+	if err == nil {
+		v.roots[key] = root
+	}
+	return root, err
 }
 
 func (v *views) close() {
-	for _, m := range v.mounts {
-		_ = m.Close() // it is unmounted in the background
+	for _, root := range v.roots {
+		_ = root.Close() // what is mapped from it keeps it mounted
 	}
 }

@@ -28,7 +28,9 @@ var (
 	castagnoli = crc32.MakeTable(crc32.Castagnoli)
 	// Paths and command lines need not be UTF-8, so strings are stored as bytes.
 	encoding = must(cbor.EncOptions{String: cbor.StringToByteString, Time: cbor.TimeRFC3339Nano}.UserBufferEncMode())
-	decoding = must(cbor.DecOptions{ByteStringToString: cbor.ByteStringToStringAllowed, MaxArrayElements: math.MaxInt32}.DecMode())
+	decoding = must(cbor.DecOptions{
+		ByteStringToString: cbor.ByteStringToStringAllowed, ByteStringToTime: cbor.ByteStringToTimeAllowed, MaxArrayElements: math.MaxInt32,
+	}.DecMode())
 )
 
 func must[T any](mode T, err error) T {
