@@ -1,8 +1,10 @@
 package deltacr
 
 import (
+	"cmp"
 	"errors"
 	"slices"
+	"sync"
 
 	"github.com/deltabox/deltabox/internal/container"
 	"github.com/deltabox/deltabox/internal/kernel"
@@ -14,16 +16,23 @@ type Capture struct {
 	stopped *Stopped
 	state   *State
 	loose   map[*MappedFile]looseFile
+	// saving gives the memory that is on its way into the store. It is nil before that starts, and after it ends.
+	saving func() []*saving
 }
 
-// Describe saves all but the memory, or refuses. filesChanged says whether any file may have changed
-// since the root was entered.
-func (s *Stopped) Describe(filesChanged bool) (*Capture, error) {
+// Describe saves all but the memory and starts on that, or refuses. AwaitMemory must follow a success.
+// filesChanged says whether any file may have changed since the root was entered.
+func (s *Stopped) Describe(filesChanged bool) (_ *Capture, err error) {
 	if s.running != nil {
 		return nil, s.running
 	}
 	s.mapped = newFileFinder(filesChanged)
-	c := &Capture{s, &State{Kernel: kernelName(), LastPid: s.lastPid}, map[*MappedFile]looseFile{}}
+	c := &Capture{stopped: s, state: &State{Kernel: kernelName(), LastPid: s.lastPid}, loose: map[*MappedFile]looseFile{}}
+	defer func() {
+		if err != nil {
+			_, _ = c.AwaitMemory() // the next checkpoint gets the good of it
+		}
+	}()
 	alive := living(s.processes)
 	for _, p := range s.processes {
 		c.state.Processes = append(c.state.Processes, &p.now)
@@ -32,8 +41,10 @@ func (s *Stopped) Describe(filesChanged bool) (*Capture, error) {
 	for _, stage := range []func() error{
 		func() error { return each(s.processes, s.identify) },
 		func() error { return c.prepare(alive) },
+		func() error { return c.startMemory(alive, false) },
 		func() error { return s.observeDescriptors(alive) },
 		func() error { return s.inspect(alive) },
+		func() error { return c.startMemory(alive, true) },
 		func() error { return each(alive, c.describe) },
 		func() error { return s.saveDescriptors(c.state) },
 		s.checkNoIPC,
@@ -49,7 +60,7 @@ func (s *Stopped) Describe(filesChanged bool) (*Capture, error) {
 			}
 		}
 	}
-	_, err := planHistory(c.state.Processes)
+	_, err = planHistory(c.state.Processes)
 	return c, err
 }
 
@@ -57,6 +68,7 @@ func (c *Capture) prepare(alive []*process) error {
 	for _, p := range alive {
 		c.stopped.findSpace(p)
 	}
+	c.stopped.walkAhead(alive)
 	// Only a new process can have come to share something.
 	if slices.ContainsFunc(alive, func(p *process) bool { return p.space == nil }) {
 		if err := checkUnshared(alive); err != nil {
@@ -73,15 +85,36 @@ func (c *Capture) prepare(alive []*process) error {
 	})
 }
 
+// startMemory begins to save pages as early as it can. A new process must have been inspected first.
+func (c *Capture) startMemory(alive []*process, inspected bool) error {
+	s := c.stopped
+	if c.saving != nil || !inspected && slices.ContainsFunc(alive, func(p *process) bool { return p.space == nil }) {
+		return nil
+	}
+	if err := each(alive, func(p *process) error {
+		if p.space == nil {
+			if err := s.newSpace(p, NewID()); err != nil {
+				return err
+			}
+		}
+		return inOrder(func() error { return s.observeMappings(p) }, func() error { return p.unsaveable }, p.trackNewAreas)
+	}); err != nil {
+		return err
+	}
+	c.saving = sync.OnceValue(func() (all []*saving) {
+		for _, p := range alive {
+			all = append(all, s.startSaving(p))
+		}
+		return all
+	})
+	start := c.saving
+	s.background.Go(func() { start() })
+	return nil
+}
+
 func (c *Capture) describe(p *process) (err error) {
 	s := c.stopped
-	if p.space == nil {
-		if err := s.newSpace(p, NewID()); err != nil {
-			return err
-		}
-	}
-	if err := inOrder(p.saveRegisters, p.observeDir, func() error { return s.observeMappings(p) },
-		func() error { return s.findLooseFiles(p, c.loose) }); err != nil {
+	if err := inOrder(p.saveRegisters, p.observeDir, func() error { return s.findLooseFiles(p, c.loose) }); err != nil {
 		return err
 	}
 	s.checkDir(p)
@@ -110,16 +143,15 @@ func (c *Capture) Held() (paths []string, midDirectory bool) {
 	return slices.Compact(paths), midDirectory
 }
 
-// SaveMemory saves the pages that have changed, and returns their size.
-func (c *Capture) SaveMemory() (bytes uint64, err error) {
-	err = each(living(c.stopped.processes), func(p *process) error {
-		if err := p.trackNewAreas(); err != nil {
-			return err
-		}
-		count, err := c.stopped.saveMemory(p)
-		bytes += uint64(count) * kernel.PageSize
-		return err
-	})
+// AwaitMemory returns the size of the pages that had changed, once they are saved.
+func (c *Capture) AwaitMemory() (bytes uint64, err error) {
+	if c.saving == nil {
+		return 0, nil
+	}
+	for _, v := range c.saving() {
+		err, bytes = cmp.Or(err, v.process.wrap(v.finish())), bytes+uint64(v.count)*kernel.PageSize
+	}
+	c.saving = nil
 	return bytes, err
 }
 
@@ -154,7 +186,7 @@ func (c *Capture) Keep() {
 // PrepareMove follows Finish. It plans how the processes get to a root that has the same files, or,
 // if root is the present one, only what upkeep they need.
 func (c *Capture) PrepareMove(root *container.Root) (*Restore, error) {
-	r := c.stopped.newRestore(c.state, Files{Root: root})
+	r := c.stopped.newRestore(c.state)
 	r.moving = true
 	for _, m := range r.members {
 		if m.process = r.live[m.target.Pid]; !m.target.Zombie {
@@ -167,5 +199,5 @@ func (c *Capture) PrepareMove(root *container.Root) (*Restore, error) {
 	for index := range r.files.terminals {
 		r.keepsTerminal[index] = true
 	}
-	return r, r.openAll()
+	return r, r.Open(Files{Root: root})
 }

@@ -71,9 +71,6 @@ func (r *Restore) obstacleFromOutside(m *member, p *process) string {
 	if p == nil || p.now.Zombie && !m.target.Zombie {
 		return "has ended"
 	}
-	if !p.now.Zombie {
-		r.findSpace(p)
-	}
 	switch {
 	case m.target.Zombie && p.now.Kin != m.target.Kin:
 		return "is not the zombie that it was"
@@ -127,6 +124,9 @@ func (r *Restore) endStrangers() error {
 		}
 		if pids = append(pids, int(p.host)); !wanted[p.now.Pid] {
 			r.outcome.Ended++
+		}
+		if p.walked != nil {
+			_, _ = p.walked() // it uses the space
 		}
 		r.forgetSpace(p.host)
 		// Any ancestor may be a subreaper.

@@ -155,7 +155,8 @@ func (p *process) recordAreas(files map[fileKey]*MappedFile, anyNew bool) {
 
 // trackNewAreas starts to track the private areas that are not yet.
 func (p *process) trackNewAreas() error {
-	for _, s := range p.covered(func(a *area) bool { return a.private() && !a.tracked }) {
+	p.newlyTracked = p.covered(func(a *area) bool { return a.private() && !a.tracked })
+	for _, s := range p.newlyTracked {
 		if err := kernel.TrackWrites(p.space.uffd, s.start, s.end); err != nil {
 			return err
 		}

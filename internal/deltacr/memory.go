@@ -1,8 +1,8 @@
 package deltacr
 
 import (
-	"fmt"
 	"slices"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -11,212 +11,176 @@ import (
 	"github.com/deltabox/deltabox/internal/ptrace"
 )
 
+// A page of a tracked area is either protected, and holds what the space's tree says, or a suspect:
+// written, dropped, or never touched. The kernel lists and protects suspects in a quick walk. Telling
+// which is which takes a walk that is several times slower, so that is kept for where it pays.
+
 const (
 	resident = kernel.PagePresent | kernel.PageSwapped
-	// scanGap is how much memory can be walked in the time that another system call takes.
-	scanGap = 1 << 20
-	// maxVectors is IOV_MAX.
-	maxVectors = 1024
+	// quickGap and slowGap are how much memory each walk covers in the time of another system call.
+	quickGap = 2 << 20
+	slowGap  = 64 << 10
+	// shortRun is the length up to which suspects are saved without asking whether they are resident.
+	shortRun = 4 * kernel.PageSize
+	// smallFile is the length up to which even the untouched pages of a file mapping are protected.
+	smallFile = 64 << 20
 )
 
-// survey is how a process's pages differ from its space's tree.
-type survey struct {
-	dirty   spans // written
-	dropped spans // read as zeros or as their file, whatever they held
+var quickWalk = kernel.Query{All: kernel.PageWritten, Report: kernel.PageWritten}
+
+// walkAhead starts the quick walk in the background. Our own calls write nothing but rseq's processor
+// number, which is right whatever it says, so the result holds until a thread exits.
+func (s *Stopped) walkAhead(processes []*process) {
+	for _, p := range processes {
+		if space := p.space; space != nil {
+			p.walked = sync.OnceValues(space.walk)
+		}
+	}
+	processes = slices.DeleteFunc(slices.Clone(processes), func(p *process) bool { return p.walked == nil })
+	s.background.Go(func() {
+		for _, p := range processes {
+			_, _ = p.walked()
+		}
+	})
 }
 
-// survey finds what has happened to the pages of the tracked areas. Only resident pages are ever
-// protected, since protecting the empty reservations of Node, Go or a JVM would fill in page tables.
-func (p *process) survey(protect bool) (survey, error) {
-	s := p.space
-	// The kernel has a quick walk for exactly this query. It also selects what is not resident.
-	suspects, err := s.find(everywhere, kernel.Query{All: kernel.PageWritten, Report: kernel.PageWritten})
+func (s *space) walk() (spans, error) { return s.find(everywhere, quickWalk) }
+
+// suspects returns those of the anonymous areas, and those of the file mappings.
+func (p *process) suspects(afresh bool) (anonymous, files spans, err error) {
+	s, walk := p.space, p.walked
+	if walk == nil || afresh {
+		walk = s.walk
+	}
+	all, err := walk()
+	anonymous, files = p.covered(func(a *area) bool { return a.tracked && a.File == nil }), p.covered(func(a *area) bool { return a.tracked && a.File != nil })
+	if err == nil && !kernel.HolesScanAsWritten() {
+		var holes spans
+		holes, err = s.find(anonymous, kernel.Query{None: resident, Report: resident})
+		all = all.union(holes)
+	}
 	if err != nil {
-		return survey{}, err
+		return nil, nil, err
 	}
-	anonymous := p.covered(func(a *area) bool { return a.tracked && a.File == nil })
-	files := p.covered(func(a *area) bool { return a.tracked && a.File != nil })
-	if !kernel.HolesScanAsWritten() {
-		holes, err := s.find(anonymous, kernel.Query{None: resident, Report: resident})
-		if suspects = suspects.union(holes); err != nil {
-			return survey{}, err
-		}
-	}
-	first, err := s.surveyAnonymous(suspects.intersect(anonymous), anonymous, protect)
+	// Dropping a written page of a file mapping reverts it to the file's, and leaves it protected.
+	copied := spansOf(files.heldBy(s.tree))
+	intact, err := s.find(copied.bridged(slowGap), kernel.Query{All: kernel.PagePresent, None: kernel.PageFile, Report: kernel.PagePresent})
+	return all.intersect(anonymous), all.intersect(files).union(copied.minus(intact)), err
+}
+
+// withContent returns the suspects that may differ from zeros or from their file.
+func (s *space) withContent(anonymous, files spans) (spans, error) {
+	own, err := s.find(anonymous.bridged(slowGap), kernel.Query{Any: resident, None: kernel.PageZero, Report: kernel.PageTracked})
 	if err != nil {
-		return survey{}, err
+		return nil, err
 	}
-	second, err := s.surveyFiles(suspects.intersect(files), files, protect)
-	return survey{first.dirty.union(second.dirty), first.dropped.union(second.dropped)}, err
+	// Asking whether a page is a file's is slower again.
+	copies, err := s.find(files.bridged(slowGap), kernel.Query{Any: resident, None: kernel.PageFile, Report: kernel.PageTracked})
+	return own.intersect(anonymous).union(copies.intersect(files)), err
 }
 
-func (s *space) surveyAnonymous(suspects, areas spans, protect bool) (found survey, err error) {
-	query := kernel.Query{All: kernel.PageWritten, Any: resident, Report: kernel.PageZero, Protect: protect}
-	regions, err := s.scan(suspects.bridged(scanGap).intersect(areas), query)
-	for _, r := range regions {
-		if r.Is&kernel.PageZero == 0 {
-			found.dirty = found.dirty.add(r.Start, r.End)
-		}
-	}
-	found.dropped = suspects.minus(found.dirty)
-	return found, err
-}
-
-// surveyFiles also looks at every page that had been written before. Dropping one reverts it to the
-// file's, and leaves it protected.
-func (s *space) surveyFiles(suspects, areas spans, protect bool) (found survey, err error) {
-	var copied, intact, markers spans
-	for _, a := range areas {
-		for _, r := range s.tree.Runs(a.start, a.end) {
-			copied = copied.add(r.Start, r.End)
-		}
-	}
-	query := kernel.Query{Any: resident, Report: resident | kernel.PageWritten | kernel.PageFile, Protect: protect}
-	regions, err := s.scan(suspects.union(copied).bridged(scanGap/16).intersect(areas), query)
-	for _, r := range regions {
-		switch {
-		case r.Is&kernel.PageFile != 0:
-		case r.Is&kernel.PageWritten != 0:
-			found.dirty = found.dirty.add(r.Start, r.End)
-		case r.Is&kernel.PagePresent != 0:
-			intact = intact.add(r.Start, r.End)
-		default:
-			// Swapped out, or dropped: the two look alike, so the page is read again.
-			markers = markers.add(r.Start, r.End)
-		}
-	}
-	found.dirty = found.dirty.union(markers.intersect(copied))
-	found.dropped = copied.minus(intact).minus(found.dirty)
-	return found, err
-}
-
-// saveMemory puts the pages that have changed into the store, and returns how many there were.
-func (s *Stopped) saveMemory(p *process) (count int, err error) {
-	space := p.space
-	found, err := p.survey(true)
-	if err != nil {
-		// Some pages may have been protected with no record of it, so none can be trusted.
-		s.forgetSpace(p.host)
-		return 0, err
-	}
-	if space.incomplete {
-		unknown := slices.DeleteFunc(space.tree.Runs(0, kernel.AddressLimit), func(r pages.Run) bool { return r.Slot != pages.Unknown })
-		found.dirty = found.dirty.union(spansOf(unknown).minus(found.dropped))
-	}
-	runs := found.dirty.runs(nil, pages.Unknown)
-	for _, r := range runs {
-		count += r.Pages()
-	}
-	next, err := s.pages.Append(count)
-	if err == nil {
-		for i := range runs {
-			runs[i].Slot, next = next, next+pages.Slot(runs[i].Pages())
-		}
-		err = s.movePages(p, runs, fromProcess)
-	}
-	if space.incomplete = err != nil; space.incomplete {
-		runs = found.dirty.runs(nil, pages.Unknown)
-	}
-	space.tree = space.tree.With(found.dropped.runs(runs, pages.Absent))
-	p.now.Memory = space.tree
-	return count, err
-}
-
-// noteWrites marks the pages that have changed as unknown, ahead of a restore.
-func (p *process) noteWrites() error {
-	found, err := p.survey(false)
-	if err == nil {
-		p.space.tree = p.space.tree.With(found.dropped.runs(found.dirty.runs(nil, pages.Unknown), pages.Absent))
-		p.space.incomplete = true
-	}
+// protect covers some pages, and the small gaps between them. The large gaps are left, since protecting
+// the empty reservations of Node, Go or a JVM would fill in their page tables.
+func (p *process) protect(pages spans) error {
+	query := quickWalk
+	query.Protect = true
+	_, err := p.space.find(pages.bridged(quickGap), query)
 	return err
 }
 
-// restorePages gives a process, whose mappings are the target's, the target's pages.
-func (s *Stopped) restorePages(p *process, target pages.Tree) error {
-	var drop ptrace.Batch
-	writes := slices.DeleteFunc(p.space.tree.Changes(target), func(r pages.Run) bool {
-		if r.Slot == pages.Absent {
-			drop.Call("drop pages", unix.SYS_MADVISE, r.Start, r.End-r.Start, unix.MADV_DONTNEED_LOCKED)
+// survey sorts the suspects, and protects them.
+func (p *process) survey() (dirty, dropped spans, err error) {
+	anonymous, files, err := p.suspects(len(p.newlyTracked) > 0)
+	if err != nil {
+		return nil, nil, err
+	}
+	var short, long, small spans
+	for _, s := range anonymous {
+		if s.length() <= shortRun && !p.newlyTracked.contains(s.start) {
+			short = append(short, s)
+		} else {
+			long = append(long, s)
 		}
-		return r.Slot == pages.Absent
-	})
-	if err := inOrder(func() error { return p.run(&drop) }, func() error { return s.movePages(p, writes, toProcess) }); err != nil {
+	}
+	if dirty, err = p.space.withContent(long, files); err != nil {
+		return nil, nil, err
+	}
+	for _, s := range long.union(files) {
+		if s.length() <= quickGap || s.length() <= smallFile && files.contains(s.start) {
+			small = append(small, s)
+		}
+	}
+	dropped, dirty = long.union(files).minus(dirty), dirty.union(short)
+	// Even after a failure, the caller must note what may have been protected.
+	return dirty, dropped, p.protect(dirty.union(small))
+}
+
+// saving is a process's changed pages on their way into the store.
+type saving struct {
+	process        *process
+	dirty, dropped spans
+	count          int
+	tree           pages.Tree
+	transfer       *transfer
+}
+
+// startSaving may run beside the tracer.
+func (s *Stopped) startSaving(p *process) *saving {
+	v := &saving{process: p, transfer: new(transfer)}
+	if v.dirty, v.dropped, v.transfer.err = p.survey(); v.transfer.err != nil {
+		return v
+	}
+	if p.space.incomplete {
+		unknown := slices.DeleteFunc(everywhere.heldBy(p.space.tree), func(r pages.Run) bool { return r.Slot != pages.Unknown })
+		v.dirty = v.dirty.union(spansOf(unknown).minus(v.dropped))
+	}
+	runs := v.dirty.runs(nil, pages.Unknown)
+	for _, r := range runs {
+		v.count += r.Pages()
+	}
+	var next pages.Slot
+	if next, v.transfer.err = s.pages.Append(v.count); v.transfer.err != nil {
+		return v
+	}
+	for i := range runs {
+		runs[i].Slot, next = next, next+pages.Slot(runs[i].Pages())
+	}
+	v.transfer = s.movePages(p, runs, fromProcess)
+	v.tree = p.space.tree.With(v.dropped.runs(runs, pages.Absent))
+	return v
+}
+
+func (v *saving) finish() error {
+	space, err := v.process.space, v.transfer.finish()
+	if space.incomplete = err != nil; space.incomplete {
+		v.tree = space.tree.With(v.dropped.runs(v.dirty.runs(nil, pages.Unknown), pages.Absent))
+	}
+	space.tree, v.process.now.Memory = v.tree, v.tree
+	return err
+}
+
+// startRestoring begins to give a process, whose mappings are the target's, the target's pages. stale
+// has those that may not hold what the space's tree says.
+func (s *Stopped) startRestoring(p *process, target pages.Tree, stale spans) (finish func() error) {
+	stale = stale.union(spansOf(p.space.tree.Changes(target)))
+	writes := stale.heldBy(target)
+	transfer, written := s.movePages(p, writes, toProcess), spansOf(writes)
+	p.space.tree, p.space.incomplete = target, false
+	return func() error {
+		// Our own writes count as writes, so protect the pages again.
+		return inOrder(func() error { return p.dropPages(stale.minus(written)) }, transfer.finish, func() error { return p.protect(written) })
+	}
+}
+
+func (p *process) dropPages(unwanted spans) error {
+	found, err := p.space.withContent(unwanted.intersect(p.covered(func(a *area) bool { return a.tracked && a.File == nil })),
+		unwanted.intersect(p.covered(func(a *area) bool { return a.tracked && a.File != nil })))
+	if err != nil {
 		return err
 	}
-	// Our own writes count as writes, so protect the pages again.
-	_, err := p.space.scan(spansOf(writes).bridged(scanGap), kernel.Query{All: kernel.PageWritten, Any: resident, Protect: true})
-	p.space.tree, p.space.incomplete = target, false
-	return err
-}
-
-// direction is one way to move pages: quickly where the process itself could, and else by force.
-type direction struct {
-	prot  int
-	quick func(int, []unix.Iovec, []unix.RemoteIovec, uint) (int, error)
-	force func(int, []byte, int64) (int, error)
-}
-
-var (
-	fromProcess = direction{unix.PROT_READ, unix.ProcessVMReadv, unix.Pread}
-	toProcess   = direction{unix.PROT_WRITE, unix.ProcessVMWritev, unix.Pwrite}
-)
-
-func (s *Stopped) movePages(p *process, runs []pages.Run, way direction) error {
-	m := mover{direction: way, pid: int(p.host)}
-	areas := p.areas
-	for _, r := range runs {
-		for r.Start < r.End {
-			for len(areas) > 0 && areas[0].End <= r.Start {
-				areas = areas[1:]
-			}
-			if len(areas) == 0 {
-				return fmt.Errorf("no mapping holds the page at %#x", r.Start)
-			}
-			data := s.pages.Bytes(r.Slot, int((min(r.End, areas[0].End)-r.Start)/kernel.PageSize))
-			if areas[0].Prot&way.prot != 0 {
-				m.add(r.Start, data)
-			} else if n, err := way.force(p.space.mem, data, int64(r.Start)); n != len(data) {
-				return shortMove(err)
-			}
-			r.Start, r.Slot = r.Start+uint64(len(data)), r.Slot+pages.Slot(len(data)/kernel.PageSize)
-		}
+	var b ptrace.Batch
+	for _, s := range found {
+		b.Call("drop pages", unix.SYS_MADVISE, s.start, s.length(), unix.MADV_DONTNEED_LOCKED)
 	}
-	m.flush()
-	return m.err
-}
-
-// mover gathers pages into few system calls.
-type mover struct {
-	direction
-	pid    int
-	local  []unix.Iovec
-	remote []unix.RemoteIovec
-	size   int
-	err    error
-}
-
-func (m *mover) add(addr uint64, data []byte) {
-	m.local = append(m.local, unix.Iovec{Base: &data[0], Len: uint64(len(data))})
-	m.remote = append(m.remote, unix.RemoteIovec{Base: uintptr(addr), Len: len(data)})
-	// One call moves less than 2 GiB.
-	if m.size += len(data); len(m.local) == maxVectors || m.size >= 1<<30 {
-		m.flush()
-	}
-}
-
-func (m *mover) flush() {
-	if m.size > 0 && m.err == nil {
-		if n, err := m.quick(m.pid, m.local, m.remote, 0); n != m.size {
-			m.err = shortMove(err)
-		}
-	}
-	m.local, m.remote, m.size = m.local[:0], m.remote[:0], 0
-}
-
-func shortMove(err error) error {
-	if err == nil {
-		err = unix.EFAULT
-	}
-	return fmt.Errorf("copy memory: %w", err)
+	return p.run(&b)
 }

@@ -31,6 +31,9 @@ type process struct {
 	maps  []procfs.Mapping
 	areas []area
 	fds   []descriptor
+	// newlyTracked has the areas that a checkpoint meets for the first time.
+	newlyTracked spans
+	walked       func() (spans, error)
 }
 
 func newProcess(leader *ptrace.Thread) *process {
@@ -54,8 +57,8 @@ func (p *process) cannotSave(format string, args ...any) {
 }
 
 func (p *process) wrap(err error) error {
-	if err == nil {
-		return nil
+	if err == nil || err == p.unsaveable {
+		return err
 	}
 	return fmt.Errorf("%v: %w", p, err)
 }

@@ -24,8 +24,6 @@ const (
 type Files struct {
 	// Root is entered, unless it is the present one.
 	Root *container.Root
-	// Changed says whether any file may have changed since the present root was entered.
-	Changed bool
 	// View returns the root directory of some layers. It stays open until the restore is over.
 	View func(layers []string) (*os.File, error)
 }
@@ -60,10 +58,12 @@ type Restore struct {
 // member is one of the target's processes. A blank has no process until Apply makes it.
 type member struct {
 	*process
-	target    *Process
-	blank     bool
-	remapping remapping
-	setDir    bool
+	target      *Process
+	blank       bool
+	remapping   remapping
+	stale       spans
+	finishPages func() error
+	setDir      bool
 }
 
 // content is a mapped file, as some mappings need it opened.
@@ -74,9 +74,9 @@ type content struct {
 
 func contentOf(m Mapping) content { return content{m.File, m.Flags & (follows | openedForWriting)} }
 
-func (s *Stopped) newRestore(target *State, files Files) *Restore {
+func (s *Stopped) newRestore(target *State) *Restore {
 	r := &Restore{
-		Stopped: s, target: target, root: files.Root, view: files.View, switching: files.Root != s.container.Root(),
+		Stopped: s, target: target,
 		live: map[int32]*process{}, keepsPipe: map[uint64]bool{}, keepsTerminal: map[uint64]bool{},
 		pipes: map[uint64]*restoredPipe{}, terminals: map[uint64]*restoredTerminal{}, dirs: map[string]int{}, contents: map[content]int{},
 	}
@@ -89,20 +89,25 @@ func (s *Stopped) newRestore(target *State, files Files) *Restore {
 	return r
 }
 
-// PrepareRestore decides which processes are patched, and opens all that the target needs.
-func (s *Stopped) PrepareRestore(target *State, files Files, strategy Strategy) (*Restore, error) {
+// PlanRestore decides which processes are patched. filesChanged says whether any file may have changed
+// since the present root was entered.
+func (s *Stopped) PlanRestore(target *State, filesChanged bool, strategy Strategy) (*Restore, error) {
 	if s.running != nil {
 		return nil, s.running
 	}
 	if len(target.Processes) > 0 && target.Kernel != kernelName() {
 		return nil, refuse("its processes ran on Linux %s, and cannot go on under another kernel", target.Kernel)
 	}
-	s.mapped = newFileFinder(files.Changed)
-	if err := inOrder(func() error { return each(s.processes, s.identify) }, func() error { return s.observeDescriptors(living(s.processes)) }); err != nil {
+	s.mapped = newFileFinder(filesChanged)
+	if err := each(s.processes, s.identify); err != nil {
 		return nil, err
 	}
-	r := s.newRestore(target, files)
-	return r, inOrder(r.claimPipes, r.claimTerminals, func() error { return r.choose(strategy) }, r.openAll)
+	alive, r := living(s.processes), s.newRestore(target)
+	for _, p := range alive {
+		s.findSpace(p)
+	}
+	s.walkAhead(alive)
+	return r, inOrder(func() error { return s.observeDescriptors(alive) }, r.claimPipes, r.claimTerminals, func() error { return r.choose(strategy) })
 }
 
 func (r *Restore) eachLiving(f func(*member) error) error {
@@ -117,8 +122,9 @@ func (r *Restore) eachLiving(f func(*member) error) error {
 	return nil
 }
 
-// openAll opens what the members will borrow, so that a missing file fails before anything has changed.
-func (r *Restore) openAll() error {
+// Open opens what the members will borrow, so that a missing file fails before anything has changed.
+func (r *Restore) Open(files Files) error {
+	r.root, r.view, r.switching = files.Root, files.View, files.Root != r.container.Root()
 	if r.moving && !r.switching {
 		return r.eachLiving(r.planMemory)
 	}
@@ -157,7 +163,7 @@ func (r *Restore) planMemory(m *member) (err error) {
 // container to be closed.
 func (r *Restore) Apply() (Outcome, error) {
 	if r.moving {
-		return r.outcome, inOrder(func() error { return r.eachLiving(r.reconcile) }, r.enterRoot)
+		return r.outcome, inOrder(func() error { return r.eachLiving(r.reconcile) }, r.enterRoot, func() error { return r.eachLiving(r.awaitPages) })
 	}
 	err := inOrder(
 		r.endStrangers,
@@ -166,6 +172,7 @@ func (r *Restore) Apply() (Outcome, error) {
 		r.makeBlanks,
 		func() error { return r.eachLiving(r.reconcile) },
 		r.enterRoot, r.lockTerminals,
+		func() error { return r.eachLiving(r.awaitPages) },
 		func() error { return r.eachLiving(r.reconcileJob) },
 		func() error { return r.eachLiving(r.finish) },
 		func() error { return r.setLastPid(r.target.LastPid) },
@@ -185,7 +192,15 @@ func (r *Restore) trim(m *member) error {
 	if m.blank {
 		return nil
 	}
-	return inOrder(func() error { return m.endThreads(m.target) }, m.noteWrites)
+	threads := len(m.threads)
+	if err := m.endThreads(m.target); err != nil {
+		return err
+	}
+	anonymous, files, err := m.suspects(len(m.threads) != threads)
+	if m.stale = anonymous.union(files); err == nil && m.remapping.empty() {
+		m.finishPages = r.startRestoring(m.process, m.target.Memory, m.stale)
+	}
+	return err
 }
 
 // reconcile gives a process the target's mappings, descriptors, directory, pages and threads.
@@ -221,15 +236,20 @@ func (r *Restore) reconcile(m *member) error {
 		if err := r.settleMappings(m); err != nil {
 			return err
 		}
+		m.finishPages = r.startRestoring(m.process, m.target.Memory, m.stale)
 	}
-	if err := r.restorePages(m.process, m.target.Memory); err != nil {
-		return err
+	return r.startThreads(m.process, m.target)
+}
+
+func (r *Restore) awaitPages(m *member) error {
+	if m.finishPages == nil {
+		return nil
 	}
 	var b ptrace.Batch
 	if r.moving {
-		restoreRseq(&b, now, m.target.Threads[0].Rseq)
+		restoreRseq(&b, &m.now.Threads[0], m.target.Threads[0].Rseq)
 	}
-	return inOrder(func() error { return m.run(&b) }, func() error { return r.startThreads(m.process, m.target) })
+	return inOrder(m.finishPages, func() error { return m.run(&b) })
 }
 
 func (r *Restore) settleMappings(m *member) error {

@@ -1,6 +1,8 @@
 package deltacr
 
 import (
+	"sync"
+
 	"golang.org/x/sys/unix"
 
 	"github.com/deltabox/deltabox/internal/kernel"
@@ -141,22 +143,23 @@ func (s *Stopped) openSpace(p *process, space *space) (err error) {
 	return kernel.EnableWriteTracking(space.uffd)
 }
 
-// scan returns the pages within some spans that a query selects.
-func (s *space) scan(within spans, q kernel.Query) (regions []kernel.Region, err error) {
-	for _, next := range within {
-		if regions, err = kernel.Scan(s.pagemap, next.start, next.end, q, regions); err != nil {
-			return nil, err
-		}
-	}
-	return regions, nil
-}
+var regionBuffers = sync.Pool{New: func() any { return new([]kernel.Region) }}
 
 var everywhere = spans{{ptrace.StubEnd, kernel.AddressLimit}}.union(spans{{0, ptrace.StubStart}})
 
-func (s *space) find(within spans, q kernel.Query) (found spans, err error) {
-	regions, err := s.scan(within, q)
-	for _, r := range regions {
+// find returns the pages within some spans that a query selects.
+func (s *space) find(within spans, q kernel.Query) (_ spans, err error) {
+	regions := regionBuffers.Get().(*[]kernel.Region)
+	defer regionBuffers.Put(regions)
+	*regions = (*regions)[:0]
+	for _, next := range within {
+		if *regions, err = kernel.Scan(s.pagemap, next.start, next.end, q, *regions); err != nil {
+			return nil, err
+		}
+	}
+	found := make(spans, 0, len(*regions))
+	for _, r := range *regions {
 		found = found.add(r.Start, r.End)
 	}
-	return found, err
+	return found, nil
 }

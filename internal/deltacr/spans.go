@@ -27,19 +27,22 @@ func (s spans) add(start, end uint64) spans {
 	return append(s, span{start, end})
 }
 
-func (s spans) union(other spans) (both spans) {
+func (s spans) union(other spans) spans {
 	if len(other) == 0 {
 		return s
 	}
-	all := slices.Concat(s, other)
-	slices.SortFunc(all, func(a, b span) int { return cmp.Compare(a.start, b.start) })
-	for _, next := range all {
-		both = both.add(next.start, next.end)
+	both := make(spans, 0, len(s)+len(other))
+	for len(s)+len(other) > 0 {
+		if len(s) == 0 || len(other) > 0 && other[0].start < s[0].start {
+			s, other = other, s
+		}
+		both, s = both.add(s[0].start, s[0].end), s[1:]
 	}
 	return both
 }
 
-func (s spans) intersect(other spans) (common spans) {
+func (s spans) intersect(other spans) spans {
+	common := make(spans, 0, min(len(s)+len(other), len(s)*len(other)))
 	for len(s) > 0 && len(other) > 0 {
 		common = common.add(max(s[0].start, other[0].start), min(s[0].end, other[0].end))
 		if s[0].end < other[0].end {
@@ -88,4 +91,13 @@ func spansOf(runs []pages.Run) (s spans) {
 		s = s.add(r.Start, r.End)
 	}
 	return s
+}
+
+// heldBy returns the pages within the spans that a tree holds.
+func (s spans) heldBy(tree pages.Tree) []pages.Run {
+	runs := make([]pages.Run, 0, len(s))
+	for _, next := range s {
+		runs = tree.Runs(runs, next.start, next.end)
+	}
+	return runs
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -30,6 +31,8 @@ type Stopped struct {
 	// running names a process that could not be stopped.
 	running error
 	own     descriptors
+	// background is the work on memory that goes on beside the tracer. It ends before the processes resume.
+	background sync.WaitGroup
 
 	lastPid int32
 	ipc     ipcCounts
@@ -65,6 +68,7 @@ func (e *Engine) withInit(f func(*Stopped) error) error {
 		s := &Stopped{Engine: e, tracer: tr, init: newProcess(init)}
 		s.init.now.Pid = initPid
 		defer s.own.close()
+		defer s.background.Wait()
 		return f(s)
 	})
 }

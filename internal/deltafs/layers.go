@@ -56,7 +56,7 @@ func (v *Volume) checkLayers(layers Layers) error {
 		if !isPlainName(id) {
 			return fmt.Errorf("%q is not a layer", id)
 		}
-		if _, err := statEntry(unix.AT_FDCWD, v.path(layersDir, id, guestRoot)); err != nil {
+		if _, err := statEntry(v.dirFD, layersDir+"/"+id+"/"+guestRoot); err != nil {
 			return fmt.Errorf("layer %s is missing or damaged (%w); use another checkpoint", id, err)
 		}
 	}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -75,6 +76,7 @@ func (v *Volume) begin(action string, prepare func(*Switch) error) (*Switch, err
 	if err := v.checkIdle(); err != nil {
 		return nil, err
 	}
+	v.startUpkeep()
 	for retried := false; ; retried = true {
 		w := &Switch{volume: v}
 		err := prepare(w)
@@ -218,10 +220,27 @@ func (w *Switch) Commit() {
 	}
 	v.live, v.layers, v.pending = w.Mount, w.Layers, nil
 	v.unsettled, v.torn = true, false
-	v.prepareSpares()
-	v.compactor.consider(v.layers)
-	if old != nil {
-		v.reaper.retire(old)
+	v.upkeep = func() {
+		v.prepareSpares()
+		v.compactor.consider(v.layers)
+		if old != nil {
+			v.reaper.retire(old)
+		}
+	}
+	time.AfterFunc(upkeepDelay, func() {
+		v.mu.Lock()
+		defer v.mu.Unlock()
+		v.startUpkeep()
+	})
+}
+
+// upkeepDelay keeps the work that follows a switch off the processors until the caller has its answer.
+const upkeepDelay = time.Millisecond
+
+func (v *Volume) startUpkeep() {
+	if upkeep := v.upkeep; upkeep != nil {
+		v.upkeep = nil
+		upkeep()
 	}
 }
 

@@ -63,6 +63,7 @@ type Volume struct {
 	views     map[*Mount]bool
 	closed    bool
 
+	upkeep       func() // what the last switch has left to do
 	spares       []*spare
 	shortened    Layers  // layers, with the merges that had finished at the last switch
 	lastRestored *Layers // nil before the first restore
@@ -200,6 +201,7 @@ func (v *Volume) Close() (err error) {
 		return nil
 	}
 	v.closed = true
+	v.startUpkeep()
 	if v.pending != nil {
 		err, v.pending = v.pending.undo(), nil
 	}

@@ -58,9 +58,10 @@ func Scan(pagemap int, start, end uint64, q Query, regions []Region) ([]Region, 
 	defer pin.Unpin()
 	for args.start < end {
 		// The kernel works through a buffer of 512 regions. Given more room than that, it can report
-		// the walk_end of an earlier pass, and the next call would repeat regions.
-		const room = 512
-		regions = slices.Grow(regions, room)
+		// the walk_end of an earlier pass, and the next call would repeat regions. It also allocates
+		// as much as it is given room for.
+		room := min((end-args.start)/PageSize+1, 512)
+		regions = slices.Grow(regions, int(room))
 		free := &regions[:cap(regions)][len(regions)]
 		pin.Pin(free)
 		args.vec, args.vecLen = uint64(uintptr(unsafe.Pointer(free))), room

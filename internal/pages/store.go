@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -20,6 +21,8 @@ const (
 	minWarm  = 1 << 10
 	maxWarm  = 1 << 15
 	warmStep = 1 << 8
+	// warmDelay keeps warming off the processors until the caller has its answer.
+	warmDelay = time.Millisecond
 )
 
 // Store is a file of pages, mapped so that they move between it and a process in one copy. Slot n is
@@ -93,6 +96,7 @@ func (s *Store) Warm(n int) {
 	if !s.busy && s.warm+warmStep <= s.goal {
 		s.busy = true
 		s.warming.Go(func() {
+			time.Sleep(warmDelay)
 			for ahead := s.claimCold(); ahead != nil; ahead = s.claimCold() {
 				// A page that this misses is faulted in by the append that needs it.
 				_ = unix.Madvise(ahead, unix.MADV_POPULATE_WRITE)

@@ -6,6 +6,7 @@ package pages
 
 import (
 	"math"
+	"math/bits"
 	"sync/atomic"
 
 	"github.com/deltabox/deltabox/internal/kernel"
@@ -77,7 +78,7 @@ func (n *node) set(edit, base, span uint64, r Run) *node {
 	}
 	if span == leafSpan {
 		for addr := start; addr < end; addr += kernel.PageSize {
-			if i, slot := (addr-base)/kernel.PageSize, r.at(addr); n.slot(i) != slot {
+			if i, slot := (addr-base)/kernel.PageSize, r.at(addr); n.leaf()[i] != slot {
 				n = n.writable(edit, span)
 				n.slots[i] = slot
 			}
@@ -86,7 +87,7 @@ func (n *node) set(edit, base, span uint64, r Run) *node {
 	}
 	part := span / fan
 	for i := (start - base) / part; i <= (end-1-base)/part; i++ {
-		if child := n.child(i).set(edit, base+i*part, part, r); child != n.child(i) {
+		if child := n.branch()[i].set(edit, base+i*part, part, r); child != n.branch()[i] {
 			n = n.writable(edit, span)
 			n.children[i] = child
 		}
@@ -95,31 +96,43 @@ func (n *node) set(edit, base, span uint64, r Run) *node {
 }
 
 func (n *node) writable(edit, span uint64) *node {
-	switch {
-	case n != nil && n.edit == edit:
+	if n != nil && n.edit == edit {
 		return n
-	case n == nil && span == leafSpan:
-		return &node{edit: edit, slots: new([fan]Slot)}
-	case n == nil:
-		return &node{edit: edit, children: new([fan]*node)}
-	case span == leafSpan:
-		return &node{edit: edit, slots: new(*n.slots)}
 	}
-	return &node{edit: edit, children: new(*n.children)}
+	// A node and its array are one allocation, so that visiting it misses the cache once.
+	if span == leafSpan {
+		leaf := &struct {
+			node
+			array [fan]Slot
+		}{array: *n.leaf()}
+		leaf.node = node{edit: edit, slots: &leaf.array}
+		return &leaf.node
+	}
+	branch := &struct {
+		node
+		array [fan]*node
+	}{array: *n.branch()}
+	branch.node = node{edit: edit, children: &branch.array}
+	return &branch.node
 }
 
-func (n *node) slot(i uint64) Slot {
+var (
+	noSlots    [fan]Slot
+	noChildren [fan]*node
+)
+
+func (n *node) leaf() *[fan]Slot {
 	if n == nil {
-		return Absent
+		return &noSlots
 	}
-	return n.slots[i]
+	return n.slots
 }
 
-func (n *node) child(i uint64) *node {
+func (n *node) branch() *[fan]*node {
 	if n == nil {
-		return nil
+		return &noChildren
 	}
-	return n.children[i]
+	return n.children
 }
 
 // Changes returns, in order, the runs that turn t into target.
@@ -127,9 +140,9 @@ func (t Tree) Changes(target Tree) []Run {
 	return changes(nil, t.root, target.root, 0, rootSpan, Run{End: rootSpan})
 }
 
-// Runs returns the pages that the tree holds from start to end.
-func (t Tree) Runs(start, end uint64) []Run {
-	return changes(nil, nil, t.root, 0, rootSpan, Run{Start: start, End: end})
+// Runs appends the pages that the tree holds from start to end.
+func (t Tree) Runs(runs []Run, start, end uint64) []Run {
+	return changes(runs, nil, t.root, 0, rootSpan, Run{Start: start, End: end})
 }
 
 func changes(runs []Run, from, to *node, base, span uint64, within Run) []Run {
@@ -137,19 +150,26 @@ func changes(runs []Run, from, to *node, base, span uint64, within Run) []Run {
 	if from == to || start >= end {
 		return runs
 	}
-	part := span / fan
-	for i := (start - base) / part; i <= (end-1-base)/part; i++ {
-		addr := base + i*part
-		if span != leafSpan {
-			if from.child(i) != to.child(i) {
-				runs = changes(runs, from.child(i), to.child(i), addr, part, within)
+	shift := bits.TrailingZeros64(span) - fanBits
+	first, last := (start-base)>>shift, (end-1-base)>>shift
+	if span != leafSpan {
+		before, after := from.branch(), to.branch()
+		for i := first; i <= last; i++ {
+			if before[i] != after[i] {
+				runs = changes(runs, before[i], after[i], base+i<<shift, span/fan, within)
 			}
-		} else if slot := to.slot(i); slot != from.slot(i) {
-			if last := len(runs) - 1; last >= 0 && runs[last].End == addr && runs[last].at(addr) == slot {
-				runs[last].End += part
-			} else {
-				runs = append(runs, Run{addr, addr + part, slot})
-			}
+		}
+		return runs
+	}
+	before, after := from.leaf(), to.leaf()
+	for i := first; i <= last; i++ {
+		if before[i] == after[i] {
+			continue
+		}
+		if addr, n := base+i*kernel.PageSize, len(runs); n > 0 && runs[n-1].End == addr && runs[n-1].at(addr) == after[i] {
+			runs[n-1].End += kernel.PageSize
+		} else {
+			runs = append(runs, Run{addr, addr + kernel.PageSize, after[i]})
 		}
 	}
 	return runs

@@ -100,14 +100,14 @@ func TestTreesAgreeWithAMap(t *testing.T) {
 		trees, models = append(trees, tree), append(models, want)
 
 		start, end := randomAddress(r), randomAddress(r)
-		expectRuns(t, "Runs", tree.Runs(start, end), model{}.changes(want, start, end))
+		expectRuns(t, "Runs", tree.Runs(nil, start, end), model{}.changes(want, start, end))
 		other := r.IntN(len(trees))
 		changes := trees[other].Changes(tree)
 		expectRuns(t, "Changes", changes, models[other].changes(want, 0, rootSpan))
 		expectRuns(t, "what the changes leave out", trees[other].With(changes).Changes(tree), nil)
 	}
 	for i, tree := range trees {
-		expectRuns(t, "an earlier tree", tree.Runs(0, rootSpan), model{}.changes(models[i], 0, rootSpan))
+		expectRuns(t, "an earlier tree", tree.Runs(nil, 0, rootSpan), model{}.changes(models[i], 0, rootSpan))
 	}
 }
 
@@ -119,7 +119,7 @@ func unshared(n, other *node) int {
 	count := 1
 	if n.children != nil {
 		for i, child := range n.children {
-			count += unshared(child, other.child(uint64(i)))
+			count += unshared(child, other.branch()[i])
 		}
 	}
 	return count

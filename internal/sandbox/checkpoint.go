@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -122,17 +123,12 @@ func (t *taking) saveAll(stopped *deltacr.Stopped) error {
 	t.History, t.recorded, t.Running, t.Shell = t.commands.snapshot()
 
 	var files layerSwitch
-	frozen := make(chan error, 1)
 	if changed {
 		open, midDirectory := t.capture.Held()
-		go func() {
-			frozen <- files.begin(t.container, t.volume.Freeze, deltafs.Hold{Open: open, KeepOrder: midDirectory})
-		}()
-	} else {
-		frozen <- nil
+		err = files.begin(t.container, t.volume.Freeze, deltafs.Hold{Open: open, KeepOrder: midDirectory})
 	}
-	t.MemoryBytes, err = t.capture.SaveMemory()
-	if err := errors.Join(err, <-frozen); err != nil {
+	saved, failure := t.capture.AwaitMemory()
+	if t.MemoryBytes, err = saved, cmp.Or(err, failure); err != nil {
 		return errors.Join(err, files.abort())
 	}
 	move, err := t.prepareMove(&files)

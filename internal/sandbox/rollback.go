@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -137,13 +138,18 @@ func (in *instance) prepareRollback(stopped *deltacr.Stopped, target *store.Chec
 	if err != nil {
 		return nil, needsRestart{err}
 	}
-	if same, _ := in.volume.At(target.Layers); !same && !fresh {
+	mounted := make(chan error, 1)
+	if same, _ := in.volume.At(target.Layers); same || fresh {
+		mounted <- nil
+	} else {
 		restore := func(hold deltafs.Hold) (*deltafs.Switch, error) { return in.volume.Restore(target.Layers, hold) }
-		if err := files.begin(in.container, restore, deltafs.Hold{}); err != nil {
-			return nil, err
-		}
+		go func() { mounted <- files.begin(in.container, restore, deltafs.Hold{}) }()
 	}
-	return stopped.PrepareRestore(target.Processes, deltacr.Files{Root: files.rootIn(in.container), Changed: changed, View: views.open}, strategy)
+	restore, err := stopped.PlanRestore(target.Processes, changed, strategy)
+	if err := cmp.Or(err, <-mounted); err != nil {
+		return nil, err
+	}
+	return restore, restore.Open(deltacr.Files{Root: files.rootIn(in.container), View: views.open})
 }
 
 // views are read-only mounts of earlier checkpoints, for the files that processes mapped from them.

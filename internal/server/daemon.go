@@ -10,6 +10,7 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
+	"runtime/debug"
 	"sync"
 	"time"
 
@@ -27,7 +28,9 @@ import (
 var ErrAlreadyRunning = errors.New("another daemon is using this state directory")
 
 const (
-	maxRequest = 64 << 20
+	maxRequest        = 64 << 20
+	backgroundThreads = 4
+	gcPercent         = 400
 	// lastCallsLimit is how long calls in progress get to send their answers at a shutdown.
 	lastCallsLimit = 2 * time.Second
 )
@@ -50,6 +53,10 @@ func Run(ctx context.Context, dir string) error {
 	if err := doctor.Required(); err != nil {
 		return err
 	}
+	// Background work sits in long system calls, and Go is slow to take their processors back.
+	runtime.GOMAXPROCS(runtime.GOMAXPROCS(0) + backgroundThreads)
+	// The heap is small, so by default every few operations would pay for a collection.
+	debug.SetGCPercent(gcPercent)
 	fleet, err := sandbox.Open(dir)
 	if err != nil {
 		return err
