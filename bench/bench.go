@@ -27,10 +27,10 @@ const (
 const (
 	// scale is how many times bigger the two large configurations are.
 	scale = 10
-	// thoroughEvery spaces out the rounds that read every byte, which take seconds at full scale.
-	thoroughEvery = 10
-	// settleTime lets a daemon finish deferred work before its CPU time is read.
-	settleTime = 500 * time.Millisecond
+	// A turn is this many rounds, back to back. Its last reads every byte, which takes seconds at full scale.
+	turnRounds = 10
+	// settleTime lets a contestant finish its deferred work, so that the next does not pay for it.
+	settleTime = 300 * time.Millisecond
 )
 
 // Options configures Run.
@@ -155,15 +155,12 @@ func (c *contest) run(ctx context.Context) (*Results, error) {
 			return nil, err
 		}
 	}
-	for round := range c.options.Rounds {
-		if round%thoroughEvery == 0 {
-			c.options.Progress(fmt.Sprintf("round %d of %d", round+1, c.options.Rounds))
-		}
-		if err := c.playRound(ctx, round); err != nil {
+	for round := 0; round < c.options.Rounds; round += turnRounds {
+		c.options.Progress(fmt.Sprintf("round %d of %d", round+1, c.options.Rounds))
+		if err := c.playTurns(ctx, round, min(round+turnRounds, c.options.Rounds)); err != nil {
 			return nil, err
 		}
 	}
-	time.Sleep(settleTime)
 	return c.results(ctx)
 }
 
@@ -184,19 +181,20 @@ func (c *contest) enter(ctx context.Context, entrant *contestant) (err error) {
 	return entrant.warmUp(ctx)
 }
 
-// playRound shuffles the turns, so that nobody always follows the same neighbour's aftermath.
-func (c *contest) playRound(ctx context.Context, round int) error {
-	rounds, peerRounds := c.options.Rounds, c.options.PeerRounds
-	peersPlay := (round+1)*peerRounds/rounds > round*peerRounds/rounds
-	thorough := (rounds-1-round)%thoroughEvery == 0
+// playTurns has each contestant play some rounds, in random order.
+func (c *contest) playTurns(ctx context.Context, from, to int) error {
 	for _, i := range rand.Perm(len(c.contestants)) {
-		player := c.contestants[i]
-		if player.failure != nil || (player.peer && !peersPlay) {
-			continue
+		player, count := c.contestants[i], to-from
+		if player.peer {
+			share := func(round int) int { return round * min(c.options.PeerRounds, c.options.Rounds) / c.options.Rounds }
+			count = share(to) - share(from)
 		}
-		if err := player.outcome(ctx, player.play(ctx, thorough)); err != nil {
-			return err
+		for round := 1; round <= count && player.failure == nil; round++ {
+			if err := player.outcome(ctx, player.play(ctx, round == count)); err != nil {
+				return err
+			}
 		}
+		time.Sleep(settleTime)
 	}
 	return nil
 }

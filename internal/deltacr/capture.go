@@ -17,10 +17,12 @@ type Capture struct {
 	state   *State
 	loose   map[*MappedFile]looseFile
 	// saving gives the memory that is on its way into the store. It is nil before that starts, and after it ends.
-	saving func() []*saving
+	saving    func() []*saving
+	pages     int
+	memoryErr error
 }
 
-// Describe saves all but the memory and starts on that, or refuses. AwaitMemory must follow a success.
+// Describe saves all but the memory and starts on that, or refuses. Finish or Abandon must follow a success.
 // filesChanged says whether any file may have changed since the root was entered.
 func (s *Stopped) Describe(filesChanged bool) (_ *Capture, err error) {
 	if s.running != nil {
@@ -30,13 +32,10 @@ func (s *Stopped) Describe(filesChanged bool) (_ *Capture, err error) {
 	c := &Capture{stopped: s, state: &State{Kernel: kernelName(), LastPid: s.lastPid}, loose: map[*MappedFile]looseFile{}}
 	defer func() {
 		if err != nil {
-			_, _ = c.AwaitMemory() // the next checkpoint gets the good of it
+			c.Abandon()
 		}
 	}()
 	alive := living(s.processes)
-	for _, p := range s.processes {
-		c.state.Processes = append(c.state.Processes, &p.now)
-	}
 	// Each stage can run only on processes in which the one before has found nothing wrong.
 	for _, stage := range []func() error{
 		func() error { return each(s.processes, s.identify) },
@@ -59,6 +58,12 @@ func (s *Stopped) Describe(filesChanged bool) (_ *Capture, err error) {
 				return nil, p.unsaveable
 			}
 		}
+	}
+	for _, p := range s.processes {
+		// The state gets its own copy, since the operation goes on with this one.
+		saved := p.now
+		saved.Threads = slices.Clone(saved.Threads)
+		c.state.Processes = append(c.state.Processes, &saved)
 	}
 	_, err = planHistory(c.state.Processes)
 	return c, err
@@ -143,37 +148,37 @@ func (c *Capture) Held() (paths []string, midDirectory bool) {
 	return slices.Compact(paths), midDirectory
 }
 
-// AwaitMemory returns the size of the pages that had changed, once they are saved.
-func (c *Capture) AwaitMemory() (bytes uint64, err error) {
+// awaitMemory returns once the pages that had changed are saved. It may be called again.
+func (c *Capture) awaitMemory() error {
 	if c.saving == nil {
-		return 0, nil
+		return c.memoryErr
 	}
 	for _, v := range c.saving() {
-		err, bytes = cmp.Or(err, v.process.wrap(v.finish())), bytes+uint64(v.count)*kernel.PageSize
+		c.memoryErr, c.pages = cmp.Or(c.memoryErr, v.process.wrap(v.finish())), c.pages+v.count
 	}
 	c.saving = nil
-	return bytes, err
+	for i, saved := range c.state.Processes {
+		saved.Memory = c.stopped.processes[i].now.Memory
+	}
+	return c.memoryErr
 }
 
-// Finish returns the state, given the layers that hold the files of the same instant, and the size of
-// the mapped files that it had to copy.
+// Abandon gives the capture up. The next one gets the good of the pages that it has saved.
+func (c *Capture) Abandon() { _ = c.awaitMemory() }
+
+// Finish returns the state and the size of what was saved for it, given the layers that hold the files
+// of the same instant.
 func (c *Capture) Finish(layers []string) (_ *State, bytes uint64, err error) {
+	if err := c.awaitMemory(); err != nil {
+		return nil, 0, err
+	}
 	for f, loose := range c.loose {
 		count, err := c.stopped.anchor(f, loose, layers)
-		if bytes += uint64(count) * kernel.PageSize; err != nil {
+		if c.pages += count; err != nil {
 			return nil, 0, err
 		}
 	}
-	// The state gets its own copies, since the operation goes on with these.
-	state := *c.state
-	state.Processes = nil
-	for _, p := range c.state.Processes {
-		saved := *p
-		saved.Threads = slices.Clone(p.Threads)
-		state.Processes = append(state.Processes, &saved)
-	}
-	c.state = &state
-	return c.state, bytes, nil
+	return c.state, uint64(c.pages) * kernel.PageSize, nil
 }
 
 // Keep declares that the state has been stored, so that later ones can rely on it.
@@ -183,7 +188,7 @@ func (c *Capture) Keep() {
 	}
 }
 
-// PrepareMove follows Finish. It plans how the processes get to a root that has the same files, or,
+// PrepareMove plans how the processes get to a root that has the same files, or,
 // if root is the present one, only what upkeep they need.
 func (c *Capture) PrepareMove(root *container.Root) (*Restore, error) {
 	r := c.stopped.newRestore(c.state)
@@ -199,5 +204,10 @@ func (c *Capture) PrepareMove(root *container.Root) (*Restore, error) {
 	for index := range r.files.terminals {
 		r.keepsTerminal[index] = true
 	}
-	return r, r.Open(Files{Root: root})
+	err := r.Open(Files{Root: root})
+	// A move can go on beside the saving of pages, unless it maps some anew.
+	if err == nil && slices.ContainsFunc(r.members, func(m *member) bool { return !m.remapping.empty() }) {
+		err = c.awaitMemory()
+	}
+	return r, err
 }

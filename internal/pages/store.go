@@ -18,9 +18,10 @@ const (
 	chunkSize  = chunkSlots * kernel.PageSize
 
 	// Bounds on how many slots are kept warm ahead of the end, and how many are warmed at a time.
-	minWarm  = 1 << 10
-	maxWarm  = 1 << 15
-	warmStep = 1 << 8
+	minWarm    = 1 << 10
+	maxWarm    = 1 << 15
+	warmStep   = 1 << 4
+	coolsAfter = time.Second
 	// warmDelay keeps warming off the processors until the caller has its answer.
 	warmDelay = time.Millisecond
 )
@@ -32,13 +33,17 @@ type Store struct {
 	next Slot
 
 	// First touching a page costs many times more than copying it, so that is done ahead.
-	warming sync.WaitGroup
-	mu      sync.Mutex // guards the rest
-	chunks  [][]byte
-	backed  Slot // slots below it have disk space
-	warm    Slot // slots below it are in memory and writable
-	goal    Slot // where warming stops
-	busy    bool
+	warming  sync.WaitGroup
+	mu       sync.Mutex // guards the rest
+	chunks   [][]byte
+	backed   Slot // slots below it have disk space
+	warm     Slot // slots below it are in memory and writable
+	goal     Slot // where warming stops
+	cached   Slot // slots below it have been in memory
+	ahead    Slot
+	last     int
+	warmedAt time.Time
+	busy     bool
 }
 
 // Open opens or creates a store whose slots from next onwards are free.
@@ -87,34 +92,58 @@ func (s *Store) Bytes(first Slot, n int) []byte {
 	return rest[:min(len(rest), n*kernel.PageSize)]
 }
 
-// Warm prepares, in the background, for appends of about n slots each.
-func (s *Store) Warm(n int) {
+// Expect says how many slots the last checkpoint took, and warms as many again and more. A checkpoint
+// that is larger than the one before it is taken for an exception.
+func (s *Store) Expect(n int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.warm = max(s.warm, s.next)
-	s.goal = s.next + Slot(min(max(2*n, minWarm), maxWarm))
-	if !s.busy && s.warm+warmStep <= s.goal {
-		s.busy = true
-		s.warming.Go(func() {
-			time.Sleep(warmDelay)
-			for ahead := s.claimCold(); ahead != nil; ahead = s.claimCold() {
-				// A page that this misses is faulted in by the append that needs it.
-				_ = unix.Madvise(ahead, unix.MADV_POPULATE_WRITE)
-			}
-		})
+	s.ahead, s.last = Slot(min(max(2*min(n, s.last), minWarm), maxWarm)), n
+	s.startWarming()
+}
+
+// Warm prepares, in the background, for a checkpoint that may come soon.
+func (s *Store) Warm() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.ahead > 0 && time.Since(s.warmedAt) > coolsAfter {
+		s.startWarming()
 	}
 }
+
+func (s *Store) startWarming() {
+	// The kernel's writeback makes pages read-only again.
+	if time.Since(s.warmedAt) > coolsAfter {
+		s.warm, s.warmedAt = s.next, time.Now()
+	}
+	if s.goal = s.next + s.ahead; s.busy {
+		return
+	}
+	s.busy = true
+	s.warming.Go(func() {
+		time.Sleep(warmDelay)
+		for cold := s.claimCold(); cold != nil; cold = s.claimCold() {
+			// A page that this misses is faulted in by the append that needs it.
+			_ = unix.Madvise(cold, unix.MADV_POPULATE_WRITE)
+		}
+	})
+}
+
+var zeros [warmStep * kernel.PageSize]byte
 
 func (s *Store) claimCold() []byte {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	start := s.warm
+	start := max(s.warm, s.next)
 	end := (start/warmStep + 1) * warmStep
 	// A full disk is reported by the append that needs the space.
 	if s.busy = end <= s.goal && s.back(s.goal) == nil; !s.busy {
 		return nil
 	}
-	s.warm = end
+	// A write brings pages into the cache in half the time of a fault. The lock keeps appends away from them.
+	if s.warm = end; end > s.cached {
+		s.cached = end
+		_, _ = s.file.WriteAt(zeros[:offset(end-start)], offset(start))
+	}
 	return s.chunks[start/chunkSlots][offset(start%chunkSlots):][:offset(end-start)]
 }
 
@@ -149,7 +178,7 @@ func (s *Store) mapThrough(end Slot) error {
 // Close gives back the unused end of the file.
 func (s *Store) Close() error {
 	s.mu.Lock()
-	s.goal = 0
+	s.goal, s.ahead = 0, 0
 	s.mu.Unlock()
 	s.warming.Wait()
 	var errs []error

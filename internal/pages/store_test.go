@@ -87,7 +87,7 @@ func TestPagesSurviveWarmingAndReopening(t *testing.T) {
 	for range 8 {
 		for range 10 {
 			if appendFilled(t, s, r.IntN(60)); r.IntN(2) == 0 {
-				s.Warm(r.IntN(1000))
+				s.Expect(r.IntN(1000))
 			}
 		}
 		next := s.Next()
@@ -117,7 +117,7 @@ func TestRunsCrossChunks(t *testing.T) {
 		first := chunkSlots - before
 		path := sparseStore(t, first)
 		s := open(t, path, first)
-		s.Warm(1)
+		s.Expect(1)
 		appendFilled(t, s, 8)
 		want := int(before)
 		if before == 0 {
@@ -167,7 +167,7 @@ func smallDisk(t *testing.T, size string) string {
 func TestFullDiskFailsTheAppendAndLosesNothing(t *testing.T) {
 	s := open(t, smallDisk(t, "1M")+"/pages", 0)
 	appendFilled(t, s, 200)
-	s.Warm(1000)
+	s.Expect(1000)
 	if _, err := s.Append(100); !errors.Is(err, unix.ENOSPC) || s.Next() != 201 {
 		t.Fatalf("Append returned %v, and the next slot is %d", err, s.Next())
 	}

@@ -1,7 +1,6 @@
 package sandbox
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -70,17 +69,15 @@ func (s *Sandbox) checkpoint(in *instance, options CheckpointOptions) (*store.Ch
 	}
 	err := in.engine.Stop(save)
 	for range attempts - 1 {
-		if deltacr.Disturbed(err) {
+		if deltacr.Disturbed(err) && t.broken == nil {
 			err = in.engine.Stop(save)
 		}
 	}
-	if err != nil {
-		return nil, err
-	}
 	// The guests are running again, and need not wait for this.
-	t.Duration = time.Since(t.Created)
-	if err = s.tree.Add(t.Checkpoint); err == nil {
-		t.keep()
+	if t.Duration = time.Since(t.Created); err == nil {
+		if err = s.tree.Add(t.Checkpoint); err == nil {
+			t.keep()
+		}
 	}
 	if t.broken != nil {
 		log.Printf("%s restarts, because its processes could not be moved to the new layers: %v", s.Name, t.broken)
@@ -90,9 +87,8 @@ func (s *Sandbox) checkpoint(in *instance, options CheckpointOptions) (*store.Ch
 	if err != nil {
 		return nil, err
 	}
-	pages, err := s.tree.Pages()
-	pages.Warm(int(t.MemoryBytes / kernel.PageSize))
-	return t.Checkpoint, err
+	in.pages.Expect(int(t.MemoryBytes / kernel.PageSize))
+	return t.Checkpoint, nil
 }
 
 // taking is a checkpoint in the making.
@@ -122,37 +118,30 @@ func (t *taking) saveAll(stopped *deltacr.Stopped) error {
 	}
 	t.History, t.recorded, t.Running, t.Shell = t.commands.snapshot()
 
+	defer t.capture.Abandon()
+
 	var files layerSwitch
+	var move *deltacr.Restore
 	if changed {
 		open, midDirectory := t.capture.Held()
 		err = files.begin(t.container, t.volume.Freeze, deltafs.Hold{Open: open, KeepOrder: midDirectory})
 	}
-	saved, failure := t.capture.AwaitMemory()
-	if t.MemoryBytes, err = saved, cmp.Or(err, failure); err != nil {
-		return errors.Join(err, files.abort())
+	if err == nil {
+		move, err = t.capture.PrepareMove(files.rootIn(t.container))
 	}
-	move, err := t.prepareMove(&files)
 	if err != nil {
 		return errors.Join(err, files.abort())
 	}
+	// From here a failure leaves the files frozen, which no program can tell.
 	_, err = move.Apply()
 	if t.broken = errors.Join(err, files.commit(t.instance)); t.broken != nil {
-		stopped.KillAll()
+		defer stopped.KillAll()
 	}
-	return nil
-}
-
-func (t *taking) prepareMove(files *layerSwitch) (_ *deltacr.Restore, err error) {
-	t.Layers, t.NewLayer = t.volume.Layers(), ""
-	if files.Switch != nil {
-		t.Layers, t.NewLayer = files.Layers, files.Fresh
+	if t.Layers = t.volume.Layers(); changed {
+		t.NewLayer = files.Fresh
 	}
-	var copied uint64
-	if t.Processes, copied, err = t.capture.Finish(t.Layers); err != nil {
-		return nil, err
-	}
-	t.MemoryBytes += copied
-	return t.capture.PrepareMove(files.rootIn(t.container))
+	t.Processes, t.MemoryBytes, err = t.capture.Finish(t.Layers)
+	return err
 }
 
 func (t *taking) keep() {

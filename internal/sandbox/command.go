@@ -203,6 +203,7 @@ func (s *Sandbox) Input(ctx context.Context, id uint64, input Input) error {
 	if c == nil {
 		return notFound("%s has no running command %d", s.Name, id)
 	}
+	c.commands.instance.pages.Warm()
 	if input.Resize != nil && port != nil && port.Kind == deltacr.TerminalPort {
 		if err := port.Resize(*input.Resize); err != nil {
 			return err

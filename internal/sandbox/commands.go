@@ -39,6 +39,7 @@ func (cs *commands) add(c *Command) {
 	defer cs.mu.Unlock()
 	cs.running[c.ID] = c
 	cs.record(c)
+	cs.instance.pages.Warm()
 }
 
 // record gives a command its entry in the history, unless it has one. The caller holds mu.

@@ -54,11 +54,19 @@ func (s *Sandbox) Rollback(ctx context.Context, name string, strategy deltacr.St
 	if target.FilesOnly {
 		done.Warnings = append(done.Warnings, fmt.Sprintf("checkpoint %s has only files, so all processes were ended", target.ID))
 	}
-	if s.running.Load().volume.BaseChanged() {
+	if s.running.Load().baseChanged() {
 		done.Warnings = append(done.Warnings, "the base has changed on the host since the sandbox was created, and checkpoints do not hold it")
 	}
 	done.Target, done.Duration = target, time.Since(start)
 	return done, nil
+}
+
+// baseChanged looks at most once a second.
+func (in *instance) baseChanged() bool {
+	if time.Since(in.baseChecked) > time.Second {
+		in.baseDiffers, in.baseChecked = in.volume.BaseChanged(), time.Now()
+	}
+	return in.baseDiffers
 }
 
 // find takes an id, a label or BOX:LABEL.

@@ -7,11 +7,13 @@ import (
 	"io"
 	"os"
 	"sync/atomic"
+	"time"
 
 	"github.com/deltabox/deltabox/internal/archive"
 	"github.com/deltabox/deltabox/internal/container"
 	"github.com/deltabox/deltabox/internal/deltacr"
 	"github.com/deltabox/deltabox/internal/deltafs"
+	"github.com/deltabox/deltabox/internal/pages"
 	"github.com/deltabox/deltabox/internal/store"
 )
 
@@ -33,7 +35,11 @@ type instance struct {
 	container *container.Container
 	volume    *deltafs.Volume
 	engine    *deltacr.Engine
+	pages     *pages.Store
 	commands  *commands
+
+	baseDiffers bool
+	baseChecked time.Time
 }
 
 func (f *Fleet) newSandbox(record store.Record) *Sandbox {
@@ -113,11 +119,10 @@ func (s *Sandbox) startAt(layers deltafs.Layers) error {
 }
 
 func (s *Sandbox) start(mount func(deltafs.Spec) (*deltafs.Volume, error)) (err error) {
-	pages, err := s.tree.Pages()
-	if err != nil {
+	in := &instance{commands: newCommands(s)}
+	if in.pages, err = s.tree.Pages(); err != nil {
 		return err
 	}
-	in := &instance{commands: newCommands(s)}
 	defer func() {
 		if err != nil {
 			err = errors.Join(err, in.close(""))
@@ -140,7 +145,7 @@ func (s *Sandbox) start(mount func(deltafs.Spec) (*deltafs.Volume, error)) (err 
 	if err := root.Enter(); err != nil {
 		return err
 	}
-	if in.engine, err = deltacr.New(in.container, pages, s.Created); err != nil {
+	if in.engine, err = deltacr.New(in.container, in.pages, s.Created); err != nil {
 		return err
 	}
 	in.commands.instance = in
