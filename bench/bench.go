@@ -29,8 +29,8 @@ const (
 	scale = 10
 	// A turn is this many rounds, back to back. Its last reads every byte, which takes seconds at full scale.
 	turnRounds = 10
-	// settleTime lets a contestant finish its deferred work, so that the next does not pay for it.
-	settleTime = 300 * time.Millisecond
+	// settleTime is how long a daemon must be quiet before the next turn.
+	settleTime = 200 * time.Millisecond
 )
 
 // Options configures Run.
@@ -194,7 +194,9 @@ func (c *contest) playTurns(ctx context.Context, from, to int) error {
 				return err
 			}
 		}
-		time.Sleep(settleTime)
+		if err := player.settle(ctx); err != nil {
+			return err
+		}
 	}
 	return nil
 }

@@ -52,6 +52,9 @@ func (c *contestant) warmUp(ctx context.Context) (err error) {
 	if err := c.play(ctx, true); err != nil {
 		return err
 	}
+	if err := c.settle(ctx); err != nil {
+		return err
+	}
 	c.checkpoints, c.rollbacks, c.stepTimes, c.statAll = nil, nil, nil, nil
 	c.cpuAtStart, err = c.daemonCPU(ctx)
 	return err
@@ -98,6 +101,27 @@ func (c *contestant) play(ctx context.Context, thorough bool) error {
 		return err
 	}
 	return compare(c.system.restored(got.Digest), c.system.restored(want.Digest))
+}
+
+// settle ends a turn, so that no later one pays for it. Verifying every byte has filled the caches of a
+// sandbox's mount, which is no part of the reference step: an untimed switch has them dropped now.
+func (c *contestant) settle(ctx context.Context) error {
+	if !c.peer && c.name != partPlain {
+		if _, err := c.workload.ask(ctx, c.nextStep()); err != nil {
+			return err
+		}
+		if _, err := c.system.rollback(ctx); err != nil {
+			return err
+		}
+	}
+	for before := time.Duration(0); ; {
+		time.Sleep(settleTime)
+		after, err := c.daemonCPU(ctx)
+		if err != nil || after-before < settleTime/20 {
+			return err
+		}
+		before = after
+	}
 }
 
 // playPlain takes the same steps with no checkpoint between them.

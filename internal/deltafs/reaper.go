@@ -10,6 +10,8 @@ import (
 const (
 	unmountQueue = 8
 	deleteQueue  = 256
+	// With two, a mount on which many files were looked up does not hold up the queue.
+	unmounters = 2
 )
 
 // reaper unmounts retired mounts and deletes their directories, off the caller's path.
@@ -18,13 +20,15 @@ type reaper struct {
 	toDelete  chan *Mount
 	pending   sync.WaitGroup
 
-	// The first error of each stage, read once nothing is pending.
-	unmountErr, deleteErr error
+	mu  sync.Mutex
+	err error // the first
 }
 
 func newReaper() *reaper {
 	r := &reaper{toUnmount: make(chan func() *Mount, unmountQueue), toDelete: make(chan *Mount, deleteQueue)}
-	go r.unmountAll()
+	for range unmounters {
+		go r.unmountAll()
+	}
 	go r.deleteAll()
 	return r
 }
@@ -38,7 +42,6 @@ func (r *reaper) retireWhenReady(wait func() *Mount) {
 }
 
 func (r *reaper) unmountAll() {
-	defer close(r.toDelete)
 	for wait := range r.toUnmount {
 		if m := wait(); m != nil {
 			err := m.detach()
@@ -46,7 +49,7 @@ func (r *reaper) unmountAll() {
 				r.toDelete <- m
 				continue
 			}
-			r.unmountErr = cmp.Or(r.unmountErr, err)
+			r.note(err)
 		}
 		r.pending.Done()
 	}
@@ -54,9 +57,15 @@ func (r *reaper) unmountAll() {
 
 func (r *reaper) deleteAll() {
 	for m := range r.toDelete {
-		r.deleteErr = cmp.Or(r.deleteErr, m.deleteDirs())
+		r.note(m.deleteDirs())
 		r.pending.Done()
 	}
+}
+
+func (r *reaper) note(err error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.err = cmp.Or(r.err, err)
 }
 
 // drain waits until every retired mount is gone.
@@ -65,5 +74,6 @@ func (r *reaper) drain() { r.pending.Wait() }
 func (r *reaper) stop() error {
 	r.drain()
 	close(r.toUnmount)
-	return cmp.Or(r.unmountErr, r.deleteErr)
+	close(r.toDelete)
+	return r.err
 }
