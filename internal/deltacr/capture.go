@@ -113,7 +113,7 @@ func (c *Capture) startMemory(alive []*process, inspected bool) error {
 		return all
 	})
 	start := c.saving
-	s.background.Go(func() { start() })
+	s.beside(func() { start() })
 	return nil
 }
 

@@ -33,39 +33,57 @@ var quickWalk = kernel.Query{All: kernel.PageWritten, Report: kernel.PageWritten
 func (s *Stopped) walkAhead(processes []*process) {
 	for _, p := range processes {
 		if space := p.space; space != nil {
-			p.walked = sync.OnceValues(space.walk)
+			tree, mappings := space.tree, space.mappings
+			p.walked = sync.OnceValues(func() (spans, error) { return space.walk(tree, mappings) })
 		}
 	}
 	processes = slices.DeleteFunc(slices.Clone(processes), func(p *process) bool { return p.walked == nil })
-	s.background.Go(func() {
+	s.beside(func() {
 		for _, p := range processes {
 			_, _ = p.walked()
 		}
 	})
 }
 
-func (s *space) walk() (spans, error) { return s.find(everywhere, quickWalk) }
+// walk returns every suspect, and some addresses that are not tracked.
+func (s *space) walk(tree pages.Tree, mappings []Mapping) (spans, error) {
+	found, err := s.find(everywhere, quickWalk)
+	if err == nil && !kernel.HolesScanAsWritten() {
+		var holes spans
+		holes, err = s.find(everywhere, kernel.Query{All: kernel.PageTracked, None: resident, Report: resident})
+		found = found.union(holes)
+	}
+	if err != nil {
+		return nil, err
+	}
+	// Dropping a written page of a file mapping reverts it to the file's, and leaves it protected.
+	var files spans
+	for i := range mappings {
+		if m := &mappings[i]; m.File != nil {
+			files = files.add(m.Start, m.End)
+		}
+	}
+	copied := spansOf(files.heldBy(tree))
+	intact, err := s.find(copied.bridged(slowGap), kernel.Query{All: kernel.PagePresent, None: kernel.PageFile, Report: kernel.PagePresent})
+	return found.union(copied.minus(intact)), err
+}
 
 // suspects returns those of the anonymous areas, and those of the file mappings.
 func (p *process) suspects(afresh bool) (anonymous, files spans, err error) {
-	s, walk := p.space, p.walked
-	if walk == nil || afresh {
-		walk = s.walk
+	var all spans
+	if p.walked == nil || afresh {
+		all, err = p.space.walk(p.space.tree, p.space.mappings)
+	} else {
+		all, err = p.walked()
 	}
-	all, err := walk()
-	anonymous, files = p.covered(func(a *area) bool { return a.tracked && a.File == nil }), p.covered(func(a *area) bool { return a.tracked && a.File != nil })
-	if err == nil && !kernel.HolesScanAsWritten() {
-		var holes spans
-		holes, err = s.find(anonymous, kernel.Query{None: resident, Report: resident})
-		all = all.union(holes)
-	}
-	if err != nil {
-		return nil, nil, err
-	}
-	// Dropping a written page of a file mapping reverts it to the file's, and leaves it protected.
-	copied := spansOf(files.heldBy(s.tree))
-	intact, err := s.find(copied.bridged(slowGap), kernel.Query{All: kernel.PagePresent, None: kernel.PageFile, Report: kernel.PagePresent})
-	return all.intersect(anonymous), all.intersect(files).union(copied.minus(intact)), err
+	anonymous, files = p.byBacking(all)
+	return anonymous, files, err
+}
+
+// byBacking splits the tracked part of some addresses.
+func (p *process) byBacking(all spans) (anonymous, files spans) {
+	return all.intersect(p.covered(func(a *area) bool { return a.tracked && a.File == nil })),
+		all.intersect(p.covered(func(a *area) bool { return a.tracked && a.File != nil }))
 }
 
 // withContent returns the suspects that may differ from zeros or from their file.
@@ -173,8 +191,7 @@ func (s *Stopped) startRestoring(p *process, target pages.Tree, stale spans) (fi
 }
 
 func (p *process) dropPages(unwanted spans) error {
-	found, err := p.space.withContent(unwanted.intersect(p.covered(func(a *area) bool { return a.tracked && a.File == nil })),
-		unwanted.intersect(p.covered(func(a *area) bool { return a.tracked && a.File != nil })))
+	found, err := p.space.withContent(p.byBacking(unwanted))
 	if err != nil {
 		return err
 	}
