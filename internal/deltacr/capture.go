@@ -113,7 +113,7 @@ func (c *Capture) startMemory(alive []*process, inspected bool) error {
 		return all
 	})
 	start := c.saving
-	s.beside(func() { start() })
+	s.background.Go(func() { start() })
 	return nil
 }
 

@@ -38,7 +38,7 @@ func (s *Stopped) walkAhead(processes []*process) {
 		}
 	}
 	processes = slices.DeleteFunc(slices.Clone(processes), func(p *process) bool { return p.walked == nil })
-	s.beside(func() {
+	s.background.Go(func() {
 		for _, p := range processes {
 			_, _ = p.walked()
 		}

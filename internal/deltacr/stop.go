@@ -220,5 +220,3 @@ func setLastPid(b *ptrace.Batch, last int32) {
 
 // KillAll ends every process, for when they cannot be left to run.
 func (s *Stopped) KillAll() { s.tracer.KillAll() }
-
-func (s *Stopped) beside(work func()) { s.background.Go(work) }

@@ -81,7 +81,7 @@ func (s *Stopped) movePages(p *process, runs []pages.Run, way direction) *transf
 	}
 	t.done.Add(len(t.parts))
 	for range min(runtime.NumCPU(), maxCopiers, len(t.parts)) - 1 {
-		s.beside(t.work)
+		s.background.Go(t.work)
 	}
 	return t
 }
