@@ -235,3 +235,11 @@ func (b *box) awaitMerges() {
 	c.mu.Unlock()
 	b.prepareSpares()
 }
+
+// finishUpkeep returns once the mounts that switches have retired are gone.
+func (b *box) finishUpkeep() {
+	b.mu.Lock()
+	b.startUpkeep()
+	b.mu.Unlock()
+	b.reaper.drain()
+}

@@ -33,7 +33,7 @@ func (b *box) quiesce() {
 	for _, s := range b.spares {
 		s.wait()
 	}
-	b.reaper.drain()
+	b.finishUpkeep()
 	b.run("sync -f " + b.store.dir)
 }
 
@@ -81,7 +81,7 @@ func TestFullStoreLosesNothingAndCanRollBack(t *testing.T) {
 		b.expect("cat d/held; test -s filler", "live")
 		b.restore(saved)
 		b.expect("cat d/held; test ! -e filler", "saved")
-		b.reaper.drain()
+		b.finishUpkeep()
 		b.run("head -c 20M /dev/zero > big")
 		b.freeze()
 	})
@@ -194,7 +194,7 @@ func TestRunningOutOfSpaceAtAnyStepLosesNothing(t *testing.T) {
 					if !errors.Is(err, unix.ENOSPC) {
 						t.Fatalf("try %d returned %v, want ENOSPC", failures, err)
 					}
-					b.reaper.drain()
+					b.finishUpkeep()
 					check(t, os.Truncate(filler, must(os.Stat(filler)).Size()-int64(4096*(1+failures/4))))
 				}
 			})

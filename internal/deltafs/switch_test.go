@@ -184,7 +184,7 @@ func TestViewRunsReplacedPrograms(t *testing.T) {
 	}
 	expectError(t, os.WriteFile(view.Root.Name()+"/new", nil, 0o644), "read-only")
 	check(t, view.Close())
-	if b.reaper.drain(); mountsUnder(b.path(view.dir)) > 0 {
+	if b.finishUpkeep(); mountsUnder(b.path(view.dir)) > 0 {
 		t.Error("the view is still mounted")
 	}
 }
