@@ -30,10 +30,10 @@ func onSmallDisks(t *testing.T, test func(*testing.T, *Store)) {
 
 // quiesce waits until the volume neither takes nor frees space in the background.
 func (b *box) quiesce() {
+	b.finishUpkeep()
 	for _, s := range b.spares {
 		s.wait()
 	}
-	b.finishUpkeep()
 	b.run("sync -f " + b.store.dir)
 }
 
