@@ -86,7 +86,7 @@ var scripts = map[string][]step{
 		{source: `cat <&3`, stdout: "a\n"},
 	},
 	"return and break": {
-		{source: `return; echo on`, stdout: "on\n", stderr: ".*can only `return'.*"},
+		{source: `return 2; exit 2`, status: 2, stderr: "(.*can only `return'.*)?"},
 		{source: `break; continue; echo on`, stdout: "on\n", stderr: ".*only meaningful.*"},
 	},
 	"bash drops the line": {{source: `kill -INT $$; echo no`, status: 130}},
@@ -112,6 +112,7 @@ var scripts = map[string][]step{
 		{source: `jobs`, stdout: `\[1\]\+ +Running +sleep 1000 &\n`},
 		{source: `kill %1; wait $! 2>/dev/null`, status: 143},
 	},
+	"pipe status": {{source: `false | (exit 3) | true; echo "${PIPESTATUS[@]}"`, stdout: "1 3 0\n"}},
 	"descriptors": {{source: `ls /proc/self/fd | grep -c '^24[0-9]$'`, status: 1, stdout: "0\n"}},
 }
 
@@ -128,6 +129,16 @@ deactivate() { PS1=$old; hash -r; unset -f deactivate; }
 old=$PS1 PS1="(venv) $PS1"
 export PS1
 END`
+
+func TestFinishedCommandsAreNotJobs(t *testing.T) {
+	b := start(t)
+	if b.submit(`__deltabox_is_modern`).wait().status != 0 {
+		t.Skip("needs bash 5.1")
+	}
+	b.prints(`cat /dev/null; jobs`, "")
+	b.prints(`cat /dev/null; sleep 1000 & cat /dev/null; jobs | wc -l; kill %1; wait $! 2>/dev/null; echo $?`, "1\n143\n")
+	b.prints(`{ cat missing; (sleep 0.1; exit 4) & wait -n; } 2>/dev/null; echo $?`, "4\n")
+}
 
 func TestLines(t *testing.T) {
 	whole := func(pattern, text string) bool {

@@ -7,8 +7,10 @@ package shell
 
 import (
 	_ "embed"
+	"errors"
 	"os"
 	"sync"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -70,10 +72,14 @@ func (s *Shell) drain() {
 	defer close(s.ended)
 	var markers markerScanner
 	buffer := make([]byte, 32<<10)
-	for {
+	for pause := firstLook; ; {
 		n, err := s.terminal.master.Read(buffer)
 		markers.scan(buffer[:n], s.display, s.obey)
-		if err != nil {
+		// A program that bash has become may hold no descriptor of the terminal, and would still die with it.
+		if errors.Is(err, unix.EIO) && s.terminal.hasShell() {
+			time.Sleep(pause)
+			pause = min(2*pause, slowestLook)
+		} else if err != nil {
 			return
 		}
 	}

@@ -24,11 +24,19 @@ declare -A __deltabox=(
 	[stashed]=''   # whether typed text has been put aside
 )
 
-# A line runs from PROMPT_COMMAND: outside any function, trap or readline call, and with job
-# announcements off. The braces keep the rest out of a `set -x` trace.
-__deltabox[hook]='if { __deltabox_begin "$?"; } 2>/dev/null; then '\
-'\builtin eval -- "${__deltabox[source]}" </dev/null >&243 2>&244; '\
-'fi; { __deltabox_end "$?" && \builtin :; } 2>/dev/null'
+__deltabox_is_modern() { ((BASH_VERSINFO[0] * 10 + BASH_VERSINFO[1] >= 51)); }
+
+# Outside a sourced file, finished commands would stay in the job table until the line ends, where
+# `jobs`, `%1` and `wait -n` would find them. Older versions would write the here-string to disk.
+__deltabox[run]='\builtin eval -- "${__deltabox[source]}" </dev/null >&243 2>&244'
+if __deltabox_is_modern; then
+	__deltabox[run]="\\builtin . /proc/self/fd/0 <<<'${__deltabox[run]}'"
+fi
+
+# A line runs from PROMPT_COMMAND: outside any function, trap or readline call, and with new jobs
+# unannounced. The braces keep the rest out of a `set -x` trace.
+__deltabox[hook]='if { __deltabox_begin "$?"; } 2>/dev/null; then '${__deltabox[run]}\
+'; fi; { __deltabox_end "$?" && \builtin :; } 2>/dev/null'
 
 # As part of PS2 this shows nothing.
 __deltabox[secondary]='${__deltabox[none$((__deltabox[prompt_at]=-1))]-}'
@@ -69,8 +77,6 @@ __deltabox_guard() {
 	# POSIX mode prefers this builtin to a function.
 	if [[ -o posix ]]; then builtin enable -n exit; else builtin enable exit; fi
 }
-
-__deltabox_is_modern() { ((BASH_VERSINFO[0] * 10 + BASH_VERSINFO[1] >= 51)); }
 
 __deltabox_waiting() { builtin read -r -t 0 -u 241; }
 
@@ -268,3 +274,5 @@ __deltabox_bind -x '"\e[7771~": { __deltabox_stash; } 2>/dev/null'
 __deltabox_bind -x '"\e[7773~": { __deltabox_unstash; } 2>/dev/null'
 __deltabox_guard
 __deltabox[prompt_at]=${__deltabox[number]@P}
+# Returning would put PIPESTATUS back as it was before any command, which leaves it empty for good.
+__deltabox_throw 0
