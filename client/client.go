@@ -28,7 +28,8 @@ type Options struct {
 	Binary string
 	// NoStart makes Connect fail with ErrNoDaemon where it would start a daemon.
 	NoStart bool
-	// Notice gets a line for each file that a copy leaves out, such as a socket.
+	// Notice gets lines for the user that no result carries: that a copy has left out a socket, or
+	// that a sandbox has lost changes because its daemon was killed.
 	Notice func(line string)
 }
 
@@ -66,9 +67,25 @@ func Connect(ctx context.Context, options Options) (*Client, error) {
 		DisableCompression:  true,
 		MaxIdleConnsPerHost: 64,
 	}
-	c.api = deltaboxv1connect.NewDeltaBoxServiceClient(&http.Client{Transport: c.transport}, "http://deltabox",
+	c.api = deltaboxv1connect.NewDeltaBoxServiceClient(&http.Client{Transport: noticeReader{c.transport, c.notice}}, "http://deltabox",
 		connect.WithAcceptCompression("gzip", nil, nil))
 	return c, nil
+}
+
+// noticeReader passes on the notices in the daemon's answers.
+type noticeReader struct {
+	http.RoundTripper
+	notice func(string)
+}
+
+func (n noticeReader) RoundTrip(request *http.Request) (*http.Response, error) {
+	response, err := n.RoundTripper.RoundTrip(request)
+	if err == nil {
+		for _, line := range response.Header.Values(home.NoticeHeader) {
+			n.notice(line)
+		}
+	}
+	return response, err
 }
 
 // Close drops idle connections. The daemon and its sandboxes go on.

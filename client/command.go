@@ -1,9 +1,7 @@
 package client
 
 import (
-	"cmp"
 	"context"
-	"fmt"
 	"io"
 	"time"
 
@@ -50,6 +48,7 @@ func (s *Sandbox) Start(ctx context.Context, command Command) (*Running, error) 
 }
 
 // Detach starts a program that outlives the caller, with no input or output, and returns its pid.
+// The error is a *StartError if the program cannot be found or run.
 func (s *Sandbox) Detach(ctx context.Context, command Command) (pid int, err error) {
 	request := command.request(s.name)
 	request.Detach, request.Stdin = true, false
@@ -63,7 +62,7 @@ func (s *Sandbox) Detach(ctx context.Context, command Command) (pid int, err err
 			pid = int(started.Pid)
 		}
 		if exit := stream.Msg().GetExited(); exit.GetCode() != 0 {
-			return 0, &failure{ErrInvalid, cmp.Or(exit.Note, fmt.Sprintf("the command exited with status %d", exit.Code))}
+			return 0, &StartError{exit}
 		}
 	}
 	return pid, translate(stream.Err())

@@ -7,6 +7,8 @@ import (
 	"strings"
 
 	"connectrpc.com/connect"
+
+	v1 "github.com/deltabox/deltabox/api/deltabox/v1"
 )
 
 // The kinds of failure that errors.Is tells apart. An error's own text is one line for the user.
@@ -34,6 +36,12 @@ var kinds = map[connect.Code]error{
 	connect.CodeCanceled:           context.Canceled,
 	connect.CodeDeadlineExceeded:   context.DeadlineExceeded,
 }
+
+// StartError is a detached program that could not be found or run. It is an ErrInvalid.
+type StartError struct{ Exit *v1.Exit }
+
+func (e *StartError) Error() string { return e.Exit.Note }
+func (e *StartError) Unwrap() error { return ErrInvalid }
 
 type failure struct {
 	kind    error

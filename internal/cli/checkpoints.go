@@ -3,6 +3,7 @@ package cli
 import (
 	"fmt"
 	"io"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -18,7 +19,8 @@ func checkpointCommand() *cobra.Command {
 		Short: "Save a sandbox's files and processes, and print the checkpoint's id",
 		Args:  arguments(1, 1),
 		RunE: connected(func(cmd *cobra.Command, daemon *client.Client, args []string) error {
-			options.Metadata = []byte(metadata)
+			// Some editors start a file with a byte order mark, which is no part of its JSON.
+			options.Metadata = []byte(strings.TrimPrefix(metadata, "\ufeff"))
 			checkpoint, err := daemon.Sandbox(args[0]).Checkpoint(cmd.Context(), options)
 			if err != nil {
 				return err

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"slices"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -36,7 +37,10 @@ func execCommand() *cobra.Command {
 			}
 			if detach {
 				pid, err := box.Detach(cmd.Context(), command)
-				if err == nil {
+				if failure, ok := errors.AsType[*client.StartError](err); ok {
+					warn(cmd, failure.Error())
+					return exitStatus(failure.Exit.Code)
+				} else if err == nil {
 					_, err = fmt.Fprintln(cmd.OutOrStdout(), pid)
 				}
 				return err
@@ -79,6 +83,9 @@ func shellCommand() *cobra.Command {
 			if len(args) == 1 && line.Timeout != 0 {
 				return errors.New("--timeout needs a LINE to run")
 			}
+			if len(args) > 2 {
+				return fmt.Errorf("%w; put the LINE in quotes", usage(cmd))
+			}
 			return arguments(1, 2)(cmd, args)
 		},
 		RunE: connected(func(cmd *cobra.Command, daemon *client.Client, args []string) error {
@@ -94,6 +101,12 @@ func shellCommand() *cobra.Command {
 			}}.run(cmd)
 		}),
 	}
+	cmd.SetFlagErrorFunc(func(_ *cobra.Command, err error) error {
+		if strings.HasPrefix(err.Error(), "unknown") {
+			return fmt.Errorf("%w; if that is part of the LINE, put the LINE in quotes", err)
+		}
+		return err
+	})
 	cmd.Flags().Var((*timeoutFlag)(&line.Timeout), "timeout", timeoutUsage)
 	return cmd
 }

@@ -23,6 +23,8 @@ const (
 	// Socket and Log are names inside the state directory.
 	Socket = "deltabox.sock"
 	Log    = "daemon.log"
+	// NoticeHeader carries a line for the user in any of the daemon's answers.
+	NoticeHeader = "Deltabox-Notice"
 	// ExitAlreadyRunning is the status of a daemon that finds its home locked by another.
 	ExitAlreadyRunning = 75
 )

@@ -44,13 +44,13 @@ func (s *Sandbox) Checkpoint(ctx context.Context, options CheckpointOptions) (c 
 	case options.Metadata != "" && !json.Valid([]byte(options.Metadata)):
 		return nil, invalid("the metadata is not valid JSON")
 	}
-	err = s.use(ctx, func(in *instance) error {
+	err = s.useWhole(ctx, func(in *instance) error {
 		if taken := s.tree.Find(options.Label); taken != nil {
 			return fail(fs.ErrExist, "%q already names checkpoint %s of %s", options.Label, taken.ID, s.Name)
 		}
 		c, err = s.checkpoint(in, options)
 		if _, refused := errors.AsType[*deltacr.Refusal](err); refused {
-			return fmt.Errorf("checkpoint %s: %w, which cannot be saved; end it or use --files-only", s.Name, err)
+			return fmt.Errorf("checkpoint %s: the processes cannot be saved: %w; remove the cause, or use --files-only", s.Name, err)
 		} else if err != nil {
 			return fmt.Errorf("checkpoint %s: %w", s.Name, err)
 		}
@@ -81,8 +81,13 @@ func (s *Sandbox) checkpoint(in *instance, options CheckpointOptions) (*store.Ch
 	}
 	if t.broken != nil {
 		log.Printf("%s restarts, because its processes could not be moved to the new layers: %v", s.Name, t.broken)
-		_, failure := s.restart(s.tree.Head(), "the sandbox restarted after a checkpoint")
-		err = errors.Join(err, failure)
+		const why = "the sandbox restarted after a checkpoint"
+		if err == nil {
+			_, err = s.restart(t.Checkpoint, why)
+		} else {
+			// The head would lack the files that have just been frozen.
+			err = errors.Join(fmt.Errorf("the processes were lost, and the files kept: %w", err), s.stop(why), s.startAt(t.Layers))
+		}
 	}
 	if err != nil {
 		return nil, err
@@ -195,7 +200,9 @@ func (l *layerSwitch) commit(in *instance) error {
 // saveForShutdown needs the sandbox to be acquired. It warns if only the files could be saved.
 func (s *Sandbox) saveForShutdown() (warning string, err error) {
 	in := s.alive()
-	if in == nil || s.restsAtHead(in) {
+	if in == nil {
+		return s.rescueFiles()
+	} else if s.restsAtHead(in) {
 		return "", nil
 	}
 	options := CheckpointOptions{Metadata: `{"reason":"shutdown"}`}
@@ -212,13 +219,10 @@ func (s *Sandbox) saveForShutdown() (warning string, err error) {
 
 // restsAtHead reports whether a checkpoint would hold nothing new.
 func (s *Sandbox) restsAtHead(in *instance) bool {
-	var layers deltafs.Layers
-	if head := s.tree.Head(); head != nil {
-		if layers = head.Layers; len(head.Processes.Processes) > 0 {
-			return false
-		}
+	if head := s.tree.Head(); head != nil && len(head.Processes.Processes) > 0 {
+		return false
 	}
 	idle := len(in.engine.List()) == 0
-	same, err := in.volume.At(layers)
+	same, err := in.volume.At(s.headLayers())
 	return idle && same && err == nil
 }

@@ -49,6 +49,8 @@ type Command struct {
 	pumps    []*pump
 	timedOut bool
 	exit     Exit
+	// inputEnded says that the caller has sent all its input, and midLine that it has left a line open.
+	inputEnded, midLine bool
 
 	commands *commands
 	ended    chan struct{}
@@ -77,8 +79,11 @@ func (cs *commands) newCommand(record store.Command) *Command {
 // endedAtOnce stands for a command that never started.
 func (cs *commands) endedAtOnce(record store.Command, exit Exit) *Command {
 	c := cs.newCommand(record)
-	cs.add(c)
-	cs.end(c, exit)
+	// A checkpoint must not find it running.
+	cs.mu.Lock()
+	defer cs.mu.Unlock()
+	cs.running[c.ID] = c
+	cs.endLocked(c, exit)
 	return c
 }
 
@@ -160,8 +165,8 @@ func (c *Command) kill() {
 
 func (c *Command) killOnce(shellToo bool) (again bool) {
 	cs := c.commands
-	cs.sandbox.busy <- struct{}{}
-	defer cs.sandbox.release()
+	cs.sandbox.busy.take()
+	defer cs.sandbox.busy.release()
 	cs.mu.Lock()
 	running, shell, isLine := cs.running[c.ID] == c, cs.shell, c.Status != 0
 	cs.mu.Unlock()
@@ -246,10 +251,13 @@ func (c *Command) feed(ctx context.Context, port *deltacr.Port, input Input) err
 		}
 		return nil
 	}
-	const endOfFile = 4 // Ctrl-D
-	data := input.Data
+	data, midLine := input.Data, c.noteInput(input)
 	if input.Close && port.Kind == deltacr.TerminalPort && c.attach == nil {
-		data = append(data, endOfFile)
+		// Ctrl-D ends the input only at the start of a line. Elsewhere it ends the line.
+		const endOfFile = 4
+		if data = append(data, endOfFile); midLine {
+			data = append(data, endOfFile)
+		}
 	}
 	if _, err := port.WriteContext(ctx, data); errors.Is(err, unix.EPIPE) || errors.Is(err, os.ErrClosed) {
 		return fail(ErrUnavailable, "command %d has closed its input", c.ID)
@@ -260,4 +268,14 @@ func (c *Command) feed(ctx context.Context, port *deltacr.Port, input Input) err
 		port.Close()
 	}
 	return nil
+}
+
+func (c *Command) noteInput(input Input) (midLine bool) {
+	c.commands.mu.Lock()
+	defer c.commands.mu.Unlock()
+	if n := len(input.Data); n > 0 {
+		c.midLine = input.Data[n-1] != '\n' && input.Data[n-1] != '\r'
+	}
+	c.inputEnded = c.inputEnded || input.Close
+	return c.midLine
 }

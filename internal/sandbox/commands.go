@@ -111,8 +111,12 @@ func (cs *commands) endAll(exit Exit) {
 func (cs *commands) snapshot() (history []store.Command, recorded int, running []store.Running, shell store.Shell) {
 	cs.mu.Lock()
 	defer cs.mu.Unlock()
+	// A command that ends after a failed checkpoint has two entries.
+	seen := map[*store.Command]bool{}
 	for _, c := range cs.history {
-		history = append(history, *c)
+		if !seen[c] {
+			history, seen[c] = append(history, *c), true
+		}
 	}
 	for _, id := range slices.Sorted(maps.Keys(cs.running)) {
 		running = append(running, cs.running[id].Running)
@@ -173,7 +177,8 @@ func (cs *commands) restore(target *store.Checkpoint, revived []*deltacr.Port) {
 			go cs.shell.keepWaking(c)
 		}
 		if port := ports[saved.Stdin]; port != nil && saved.Status == 0 {
-			if c.input = port; port.Kind == deltacr.InputPort {
+			// A caller that has sent all its input would otherwise wait for ever.
+			if c.input = port; port.Kind == deltacr.InputPort && !c.inputEnded {
 				take(port.ID)
 			}
 		}

@@ -47,7 +47,7 @@ func (f *Fleet) Create(spec Spec) (*Sandbox, error) {
 	if err != nil {
 		return nil, err
 	}
-	defer s.release()
+	defer s.busy.release()
 	if err := s.create(points); err != nil {
 		return nil, errors.Join(fmt.Errorf("create %s: %w", s.Name, err), f.destroy(s))
 	}
@@ -110,7 +110,7 @@ func (f *Fleet) reserve(record store.Record) (*Sandbox, error) {
 	}
 	s := f.newSandbox(record)
 	s.creating, f.byName[record.Name] = true, s
-	s.busy <- struct{}{}
+	s.busy.take()
 	return s, nil
 }
 

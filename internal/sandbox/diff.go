@@ -46,7 +46,7 @@ func (f *Fleet) Diff(ctx context.Context, from, to string, patch bool) (diff *Di
 			return nil, invalid("%q and %q belong to different sandboxes", from, to)
 		}
 	}
-	err = s.use(ctx, func(in *instance) error {
+	err = s.useWhole(ctx, func(in *instance) error {
 		if before.present && to == "" {
 			before = side{checkpoint: s.tree.Head()}
 		}

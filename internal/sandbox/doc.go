@@ -9,5 +9,5 @@
 //     resumes, and the recovery from any failure after processes have begun to change.
 //   - The head is the checkpoint last taken or rolled back to.
 //
-// Lock order: Fleet.mu, then Sandbox.busy, then the engine's ports, then commands.mu.
+// Lock order: Sandbox.whole, then Sandbox.busy, then Fleet.mu or the engine's ports, then commands.mu.
 package sandbox

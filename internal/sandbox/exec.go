@@ -109,7 +109,7 @@ func (in *instance) exec(spec ExecSpec) (*Command, error) {
 	}
 	err = in.engine.Spawn(program)
 	if failure, ok := errors.AsType[*deltacr.StartError](err); ok {
-		return cs.endedAtOnce(c.Command, explainStart(program, failure)), nil
+		return cs.endedAtOnce(c.Command, in.explainStart(program, failure)), nil
 	} else if err != nil {
 		return nil, fmt.Errorf("start %.80q: %w", spec.Argv[0], err)
 	}
@@ -117,20 +117,37 @@ func (in *instance) exec(spec ExecSpec) (*Command, error) {
 	return c, nil
 }
 
-func explainStart(program deltacr.Program, failure *deltacr.StartError) Exit {
+func (in *instance) explainStart(program deltacr.Program, failure *deltacr.StartError) Exit {
 	switch {
 	case failure.Dir:
 		return Exit{Code: cannotExecute, Note: fmt.Sprintf("cannot enter the directory %.200q: %v", program.Dir, failure)}
+	case failure.Errno == unix.ENOENT && in.hasProgram(program):
+		return Exit{Code: noSuchProgram, Note: fmt.Sprintf("cannot run %.200q: the interpreter or loader that it names is missing", program.Argv[0])}
 	case failure.Errno == unix.ENOENT:
 		return Exit{Code: noSuchProgram, Note: fmt.Sprintf("%.200q: command not found", program.Argv[0])}
 	}
 	return Exit{Code: cannotExecute, Note: fmt.Sprintf("cannot run %.200q: %v", program.Argv[0], failure)}
 }
 
+func (in *instance) hasProgram(program deltacr.Program) bool {
+	return slices.ContainsFunc(program.Paths, func(name string) bool {
+		if !path.IsAbs(name) {
+			name = path.Join("/", program.Dir, name)
+		}
+		fd, err := in.container.Root().Open(name, unix.O_PATH)
+		return err == nil && unix.Close(fd) == nil
+	})
+}
+
 // program fills in all that a spec leaves to defaults.
 func (in *instance) program(spec ExecSpec) (deltacr.Program, error) {
 	account, err := user.GetExecUser(spec.User, &user.ExecUser{Home: "/"}, in.readDatabase("/etc/passwd"), in.readDatabase("/etc/group"))
-	if err != nil {
+	switch name, group, _ := strings.Cut(spec.User, ":"); {
+	case errors.Is(err, user.ErrNoPasswdEntries):
+		return deltacr.Program{}, invalid("the sandbox's /etc/passwd has no user %.80q", name)
+	case errors.Is(err, user.ErrNoGroupEntries):
+		return deltacr.Program{}, invalid("the sandbox's /etc/group has no group %.80q", group)
+	case err != nil:
 		return deltacr.Program{}, invalid("the user %.80q: %v", spec.User, err)
 	}
 	p := deltacr.Program{Argv: spec.Argv, Dir: cmp.Or(spec.Dir, "/"), UID: uint32(account.Uid), GID: uint32(account.Gid)}

@@ -17,6 +17,7 @@ import (
 
 // Fleet is the sandboxes of one home. Its methods, and theirs, may be called concurrently.
 type Fleet struct {
+	home    string
 	records *store.Store
 	files   *deltafs.Store
 
@@ -30,7 +31,7 @@ var errClosing = fail(ErrUnavailable, "the daemon is shutting down")
 
 // Open loads the sandboxes in a home, and starts none. The caller holds the home's lock.
 func Open(home string) (_ *Fleet, err error) {
-	f := &Fleet{byName: map[string]*Sandbox{}}
+	f := &Fleet{home: home, byName: map[string]*Sandbox{}}
 	if f.records, err = store.Open(filepath.Join(home, "sandboxes")); err != nil {
 		return nil, err
 	}
@@ -87,10 +88,11 @@ func (f *Fleet) Remove(ctx context.Context, name string) error {
 	if err != nil {
 		return err
 	}
-	if err := s.acquire(ctx); err != nil {
+	release, err := s.seize(ctx, fail(ErrUnavailable, "%s was removed during the copy", name))
+	if err != nil {
 		return err
 	}
-	defer s.release()
+	defer release()
 	if found, _ := f.Find(name); found != s {
 		return errNoSandbox(name)
 	}
@@ -106,6 +108,7 @@ func (f *Fleet) Remove(ctx context.Context, name string) error {
 // destroy needs the sandbox to be acquired.
 func (f *Fleet) destroy(s *Sandbox) error {
 	err := errors.Join(s.close("the sandbox was removed", errNoSandbox(s.Name)), f.records.Remove(s.ID), f.files.Remove(s.ID))
+	s.clearUnsavedMark()
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	delete(f.byName, s.Name)
@@ -123,9 +126,10 @@ func (f *Fleet) Shutdown(force bool) (warnings []string, err error) {
 		return nil, errClosing
 	}
 	for _, s := range all {
-		s.busy <- struct{}{}
-		defer s.release()
+		release, _ := s.seize(context.Background(), errClosing) // only its context makes it fail
+		defer release()
 	}
+	var saved []*Sandbox
 	for _, s := range all {
 		warning, err := s.saveForShutdown()
 		if err != nil && !force {
@@ -135,10 +139,15 @@ func (f *Fleet) Shutdown(force bool) (warnings []string, err error) {
 			return nil, fmt.Errorf("%w; the daemon keeps running unless you use --force", err)
 		} else if err != nil {
 			warning = fmt.Sprintf("%v; it will resume at its last checkpoint", err)
+		} else if s.Running() {
+			saved = append(saved, s)
 		}
 		if warning != "" {
 			warnings = append(warnings, warning)
 		}
+	}
+	for _, s := range saved {
+		s.clearUnsavedMark()
 	}
 	defer func() {
 		f.mu.Lock()

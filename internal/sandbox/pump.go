@@ -8,6 +8,8 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/deltabox/deltabox/internal/deltacr"
 )
 
@@ -18,7 +20,10 @@ type pump struct {
 	drained chan struct{}
 }
 
-const chunkSize = 64 << 10
+const (
+	chunkSize      = 64 << 10
+	reopenInterval = 50 * time.Millisecond
+)
 
 var chunks = sync.Pool{New: func() any { return new([chunkSize]byte) }}
 
@@ -30,12 +35,21 @@ func (c *Command) pump(port *deltacr.Port, stream Stream) {
 	p := &pump{port, make(chan struct{})}
 	c.pumps = append(c.pumps, p)
 	go func() {
-		more := p.relay(func(data []byte) {
+		send := func(data []byte) {
 			select {
 			case c.output <- chunk{stream, bytes.Clone(data)}:
 			case <-c.unheard:
 			}
-		})
+		}
+		more := p.relay(send)
+		// A program that has closed its terminal may open it again, and would die of SIGHUP if we closed it too.
+		for running := port.Kind == deltacr.TerminalPort; running && !more && port.Current(); more = p.relay(send) {
+			select {
+			case <-c.ended:
+				running = false
+			case <-time.After(reopenInterval):
+			}
+		}
 		if close(p.drained); more {
 			discard(port)
 		} else {
@@ -84,10 +98,24 @@ func (c *Command) drain() <-chan struct{} {
 	return drained
 }
 
-// discard reads a port to its end, and closes it.
+// discard reads a port to its end, and closes it. A terminal ends with its session.
 func discard(port *deltacr.Port) {
-	if port.Kind != deltacr.InputPort {
-		_, _ = io.Copy(io.Discard, struct{ io.Reader }{port.File}) // a terminal ends in an error
+	for port.Kind != deltacr.InputPort {
+		_, err := io.Copy(io.Discard, struct{ io.Reader }{port.File})
+		if !errors.Is(err, unix.EIO) || !hasSession(port.File) {
+			break
+		}
+		time.Sleep(reopenInterval)
 	}
 	port.Close()
+}
+
+func hasSession(master *os.File) (has bool) {
+	if raw, err := master.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { // a closed terminal has none
+			_, err := unix.IoctlGetUint32(int(fd), unix.TIOCGSID)
+			has = err == nil
+		})
+	}
+	return has
 }

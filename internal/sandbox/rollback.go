@@ -32,10 +32,12 @@ type needsRestart struct{ error }
 
 // Rollback returns the sandbox's files and processes to a checkpoint together.
 func (s *Sandbox) Rollback(ctx context.Context, name string, strategy deltacr.Strategy) (*Rollback, error) {
-	if err := s.acquire(ctx); err != nil {
-		return nil, err
+	for _, l := range []lock{s.whole, s.busy} {
+		if err := l.acquire(ctx); err != nil {
+			return nil, err
+		}
+		defer l.release()
 	}
-	defer s.release()
 	if s.unusable != nil {
 		return nil, s.unusable
 	}
@@ -53,6 +55,9 @@ func (s *Sandbox) Rollback(ctx context.Context, name string, strategy deltacr.St
 	}
 	if target.FilesOnly {
 		done.Warnings = append(done.Warnings, fmt.Sprintf("checkpoint %s has only files, so all processes were ended", target.ID))
+	}
+	if warning := s.running.Load().commands.unattendedLine(); warning != "" {
+		done.Warnings = append(done.Warnings, warning)
 	}
 	if s.running.Load().baseChanged() {
 		done.Warnings = append(done.Warnings, "the base has changed on the host since the sandbox was created, and checkpoints do not hold it")

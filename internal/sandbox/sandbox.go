@@ -3,13 +3,10 @@ package sandbox
 import (
 	"context"
 	"errors"
-	"fmt"
-	"io"
 	"os"
 	"sync/atomic"
 	"time"
 
-	"github.com/deltabox/deltabox/internal/archive"
 	"github.com/deltabox/deltabox/internal/container"
 	"github.com/deltabox/deltabox/internal/deltacr"
 	"github.com/deltabox/deltabox/internal/deltafs"
@@ -24,8 +21,12 @@ type Sandbox struct {
 	tree     *store.Tree // nil if it could not be read
 	creating bool        // guarded by Fleet.mu
 
-	// busy is a lock that a caller can give up waiting for. It guards the rest.
-	busy     chan struct{}
+	// whole is held by a copy, and by whatever must not see half of one.
+	whole   lock
+	cutCopy atomic.Pointer[func(why error)]
+
+	// busy guards the rest. Nothing holds it while it waits for a client.
+	busy     lock
 	unusable error
 	running  atomic.Pointer[instance]
 }
@@ -37,37 +38,36 @@ type instance struct {
 	engine    *deltacr.Engine
 	pages     *pages.Store
 	commands  *commands
+	initFd    *os.File // see watchInit
 
 	baseDiffers bool
 	baseChecked time.Time
 }
 
 func (f *Fleet) newSandbox(record store.Record) *Sandbox {
-	return &Sandbox{Record: record, fleet: f, busy: make(chan struct{}, 1)}
+	return &Sandbox{Record: record, fleet: f, whole: newLock(), busy: newLock()}
 }
 
-func (s *Sandbox) acquire(ctx context.Context) error {
-	select {
-	case s.busy <- struct{}{}:
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
+// useWhole is use, once no copy is under way.
+func (s *Sandbox) useWhole(ctx context.Context, f func(*instance) error) error {
+	if err := s.whole.acquire(ctx); err != nil {
+		return err
 	}
+	defer s.whole.release()
+	return s.use(ctx, f)
 }
-
-func (s *Sandbox) release() { <-s.busy }
 
 // use calls f with the sandbox acquired and running.
 func (s *Sandbox) use(ctx context.Context, f func(*instance) error) error {
-	if err := s.acquire(ctx); err != nil {
+	if err := s.busy.acquire(ctx); err != nil {
 		return err
 	}
-	defer s.release()
+	defer s.busy.release()
 	if s.unusable != nil {
 		return s.unusable
 	}
 	if s.alive() == nil {
-		if err := s.resume(); err != nil {
+		if err := s.resume(ctx); err != nil {
 			return err
 		}
 	}
@@ -80,19 +80,6 @@ func (s *Sandbox) alive() *instance {
 		return in
 	}
 	return nil
-}
-
-// resume starts the sandbox at its head. If only the processes are past saving, the files stay within reach.
-func (s *Sandbox) resume() error {
-	head := s.tree.Head()
-	_, err := s.restart(head, "the sandbox's init was killed")
-	if err == nil {
-		return nil
-	}
-	if head == nil || s.startAt(head.Layers) != nil {
-		return fmt.Errorf("resume %s: %w", s.Name, err)
-	}
-	return fail(ErrUnavailable, "the processes of %s could not be resumed (%v); it now runs with the files of checkpoint %s alone, so repeat the command", s.Name, err, head.ID)
 }
 
 // restart replaces the instance with one at a checkpoint, or with a new sandbox's files if that is nil.
@@ -130,9 +117,15 @@ func (s *Sandbox) start(mount func(deltafs.Spec) (*deltafs.Volume, error)) (err 
 	}()
 	config := container.Config{ID: s.ID, Hostname: s.Name, IDBase: s.IDBase, Exited: in.commands.exited}
 	for _, m := range s.ReadOnly {
+		if _, err := os.Stat(m.Source); err != nil {
+			return fail(ErrUnavailable, "%q, which it shows at %q: %v; put that back on the host", m.Source, m.Target, errors.Unwrap(err))
+		}
 		config.ReadOnly = append(config.ReadOnly, container.Bind(m))
 	}
 	if in.container, err = container.Start(config); err != nil {
+		return err
+	}
+	if err := in.watchInit(); err != nil {
 		return err
 	}
 	if in.volume, err = mount(deltafs.Spec{ID: s.ID, Rootfs: s.Rootfs, Hostname: s.Name, IDBase: s.IDBase, UserNS: in.container.UserNS()}); err != nil {
@@ -150,6 +143,7 @@ func (s *Sandbox) start(mount func(deltafs.Spec) (*deltafs.Volume, error)) (err 
 	}
 	in.commands.instance = in
 	s.running.Store(in)
+	s.markUnsaved()
 	return nil
 }
 
@@ -165,6 +159,9 @@ func (in *instance) close(why string) (err error) {
 	in.commands.endAll(Exit{Code: killed, Note: why})
 	if in.container != nil {
 		err = in.container.Close()
+	}
+	if in.initFd != nil {
+		err = errors.Join(err, in.initFd.Close())
 	}
 	if in.engine != nil {
 		in.engine.Close()
@@ -204,25 +201,4 @@ func (s *Sandbox) Processes(ctx context.Context) (all []deltacr.Summary, err err
 		return nil
 	})
 	return all, err
-}
-
-// CopyIn unpacks a tar stream at a path. Checkpoints wait for it, so that none has half of it.
-func (s *Sandbox) CopyIn(ctx context.Context, path string, tar io.Reader) error {
-	return s.inRoot(ctx, func(root *os.File) error { return archive.CopyIn(root, path, tar, s.IDBase) })
-}
-
-// CopyOut packs the file or tree at a path.
-func (s *Sandbox) CopyOut(ctx context.Context, path string, tar io.Writer) error {
-	return s.inRoot(ctx, func(root *os.File) error { return archive.CopyOut(root, path, tar) })
-}
-
-func (s *Sandbox) inRoot(ctx context.Context, f func(*os.File) error) error {
-	return s.use(ctx, func(in *instance) error {
-		root, err := in.container.Root().Dir()
-		if err != nil {
-			return err
-		}
-		defer root.Close()
-		return f(root)
-	})
 }

@@ -156,6 +156,18 @@ func (cs *commands) currentLine() *Command {
 	return nil
 }
 
+// unattendedLine warns of a line that a checkpoint has brought back with no caller, and so no timeout.
+func (cs *commands) unattendedLine() (warning string) {
+	if c := cs.currentLine(); c != nil {
+		select {
+		case <-c.unheard:
+			return fmt.Sprintf("the shell is in the middle of %+.80q, and later lines wait for it; to end it, attach and press Ctrl-C", c.Command.Line)
+		default:
+		}
+	}
+	return ""
+}
+
 func (in *instance) submit(line string) (*Command, error) {
 	p, err := in.needShell()
 	if err != nil {
@@ -186,6 +198,9 @@ func (in *instance) submit(line string) (*Command, error) {
 	if err = cmp.Or(err, p.bash.Submit(w.files[0], w.files[1], w.files[2], w.files[3])); err != nil {
 		c.leave()
 		cs.end(c, Exit{Code: cannotExecute})
+		if errors.Is(err, unix.EBADF) || errors.Is(err, unix.EMFILE) {
+			return nil, cmp.Or(in.endShell(p), fail(ErrLimit, "the shell's `ulimit -n` leaves no room for a line, so it has been ended; the next line starts a new one"))
+		}
 		return nil, err
 	}
 	w.ports = nil
@@ -193,13 +208,23 @@ func (in *instance) submit(line string) (*Command, error) {
 	return c, nil
 }
 
+func (in *instance) endShell(p *persistentShell) error {
+	if err := p.Signal(unix.SIGKILL); err != nil {
+		return err
+	}
+	in.commands.mu.Lock()
+	defer in.commands.mu.Unlock()
+	in.commands.shell = nil
+	return nil
+}
+
 // awaitStatus ends a line when the shell reports on it.
 func (c *Command) awaitStatus(status *deltacr.Port) {
 	cs := c.commands
 	code, reported := shell.ReadStatus(status.File)
 	// A rollback must not find the port gone and the line still running, or the other way round.
-	cs.sandbox.busy <- struct{}{}
-	defer cs.sandbox.release()
+	cs.sandbox.busy.take()
+	defer cs.sandbox.busy.release()
 	current := status.Current()
 	if status.Close(); !current || cs.sandbox.running.Load() != cs.instance {
 		return

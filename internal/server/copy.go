@@ -1,7 +1,6 @@
 package server
 
 import (
-	"bufio"
 	"cmp"
 	"context"
 	"io"
@@ -10,8 +9,6 @@ import (
 
 	v1 "github.com/deltabox/deltabox/api/deltabox/v1"
 )
-
-const chunkSize = 256 << 10
 
 func (s *service) CopyIn(ctx context.Context, stream *connect.ClientStream[v1.CopyInRequest]) (*v1.CopyInResponse, error) {
 	if !stream.Receive() {
@@ -47,11 +44,7 @@ func (s *service) CopyOut(ctx context.Context, request *v1.CopyOutRequest, strea
 	if err != nil {
 		return err
 	}
-	chunks := bufio.NewWriterSize(tarSender{stream}, chunkSize)
-	if err := box.CopyOut(ctx, request.Path, chunks); err != nil {
-		return err
-	}
-	return chunks.Flush()
+	return box.CopyOut(ctx, request.Path, tarSender{stream})
 }
 
 type tarSender struct {

@@ -2,6 +2,7 @@ package e2e_test
 
 import (
 	"bufio"
+	"bytes"
 	"errors"
 	"fmt"
 	"os"
@@ -10,6 +11,7 @@ import (
 	"syscall"
 	"testing"
 
+	v1 "github.com/deltabox/deltabox/api/deltabox/v1"
 	"github.com/deltabox/deltabox/client"
 	"github.com/deltabox/deltabox/internal/home"
 )
@@ -97,4 +99,18 @@ func TestFullDisk(t *testing.T) {
 	b.rollback(first, automatic)
 	b.rollback(third, rebuild)
 	equal(t, "the sandbox at a checkpoint taken once there was space", b.shell(look+digest), want)
+}
+
+func TestFailedCheckpointRecordsNoCommandTwice(t *testing.T) {
+	d := daemonOnSmallDisk(t)
+	b := d.newBox(t, client.CreateOptions{})
+	b.checkpoint()
+	command := b.stream(client.Command{Argv: []string{"cat"}})
+	ballast := fillDisk(t, d.address)
+	// The journal's last block has room for less than this.
+	_, err := b.Checkpoint(limited(t), client.CheckpointOptions{FilesOnly: true, Metadata: bytes.Repeat([]byte("1"), 1<<16)})
+	failsWith(t, "a checkpoint on a full disk", err, client.ErrExhausted, "space|full")
+	must(t, errors.Join(os.Remove(ballast), command.keys.Close()))
+	command.exit()
+	equal(t, "the commands", b.checkpoint().Commands, []*v1.Command{{Argv: []string{"cat"}, ExitCode: new(int32(0))}})
 }

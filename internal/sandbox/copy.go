@@ -1,0 +1,107 @@
+package sandbox
+
+import (
+	"bufio"
+	"cmp"
+	"context"
+	"io"
+	"os"
+	"time"
+
+	"github.com/deltabox/deltabox/internal/archive"
+)
+
+const (
+	copyBuffer = 256 << 10
+	// copyGrace is how long a removal or a shutdown waits for a copy, whose client may have stalled.
+	copyGrace = 2 * time.Second
+)
+
+// CopyIn unpacks a tar stream at a path. Checkpoints wait for it, so that none has half of it.
+func (s *Sandbox) CopyIn(ctx context.Context, path string, tar io.Reader) error {
+	// Unlike the client's stream, a pipe can be cut.
+	r, w := io.Pipe()
+	relayed := make(chan struct{})
+	go func() {
+		defer close(relayed)
+		_, err := io.CopyBuffer(w, tar, make([]byte, copyBuffer))
+		w.CloseWithError(err)
+	}()
+	err := s.copy(ctx, func(why error) { w.CloseWithError(why) }, func(root *os.File) error {
+		return archive.CopyIn(root, path, bufio.NewReaderSize(r, copyBuffer), s.IDBase)
+	})
+	r.CloseWithError(err)
+	<-relayed
+	return err
+}
+
+// CopyOut packs the file or tree at a path.
+func (s *Sandbox) CopyOut(ctx context.Context, path string, tar io.Writer) error {
+	r, w := io.Pipe()
+	relayed := make(chan error, 1)
+	go func() {
+		_, err := io.CopyBuffer(tar, r, make([]byte, copyBuffer))
+		r.CloseWithError(err)
+		relayed <- err
+	}()
+	err := s.copy(ctx, func(why error) { r.CloseWithError(why) }, func(root *os.File) error {
+		buffered := bufio.NewWriterSize(w, copyBuffer)
+		if err := archive.CopyOut(root, path, buffered); err != nil {
+			return err
+		}
+		return buffered.Flush()
+	})
+	w.CloseWithError(err)
+	return cmp.Or(err, <-relayed)
+}
+
+// copy calls transfer with the sandbox's root, while commands go on. cut makes transfer fail.
+func (s *Sandbox) copy(ctx context.Context, cut func(why error), transfer func(root *os.File) error) error {
+	if err := s.whole.acquire(ctx); err != nil {
+		return err
+	}
+	defer s.whole.release()
+	var root *os.File
+	var began *instance
+	if err := s.use(ctx, func(in *instance) (err error) {
+		began = in
+		root, err = in.container.Root().Dir()
+		return err
+	}); err != nil {
+		return err
+	}
+	defer root.Close()
+	s.cutCopy.Store(&cut)
+	defer s.cutCopy.Store(nil)
+	err := transfer(root)
+	if s.running.Load() != began {
+		return fail(ErrUnavailable, "%s restarted during the copy; repeat it", s.Name)
+	}
+	return err
+}
+
+// seize acquires both of the sandbox's locks, and cuts off copies that keep it waiting.
+func (s *Sandbox) seize(ctx context.Context, why error) (release func(), err error) {
+	acquired := make(chan error)
+	go func() { acquired <- s.whole.acquire(ctx) }()
+	for patience := time.Tick(copyGrace); ; {
+		select {
+		case <-patience:
+			if cut := s.cutCopy.Load(); cut != nil {
+				(*cut)(why)
+			}
+		case err := <-acquired:
+			if err != nil {
+				return nil, err
+			}
+			if err := s.busy.acquire(ctx); err != nil {
+				s.whole.release()
+				return nil, err
+			}
+			return func() {
+				s.busy.release()
+				s.whole.release()
+			}, nil
+		}
+	}
+}

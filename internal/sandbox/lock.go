@@ -1,0 +1,22 @@
+package sandbox
+
+import "context"
+
+// lock is a mutex that a caller can give up waiting for.
+type lock chan struct{}
+
+func newLock() lock { return make(lock, 1) }
+
+func (l lock) acquire(ctx context.Context) error {
+	select {
+	case l <- struct{}{}:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// take is acquire for a caller that cannot give up.
+func (l lock) take() { l <- struct{}{} }
+
+func (l lock) release() { <-l }

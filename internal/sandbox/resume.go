@@ -1,0 +1,113 @@
+package sandbox
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/deltabox/deltabox/internal/deltafs"
+	"github.com/deltabox/deltabox/internal/store"
+)
+
+const initKilled = "the sandbox's init was killed"
+
+// resume starts the sandbox at its head. If only the processes are past saving, the files stay within reach.
+func (s *Sandbox) resume(ctx context.Context) error {
+	lost, err := s.rescueFiles()
+	if err != nil {
+		return err
+	}
+	head := s.tree.Head()
+	if lost == "" && s.markedUnsaved() {
+		lost = s.Name + " was not shut down and had no checkpoint, so it starts afresh; all that it held is lost"
+		if head != nil {
+			lost = fmt.Sprintf("%s was not shut down, so it is back at checkpoint %s; whatever changed after that is lost", s.Name, head.ID)
+		}
+	}
+	if _, err = s.restart(head, initKilled); err != nil {
+		if head == nil || s.startAt(head.Layers) != nil {
+			return fmt.Errorf("resume %s: %w", s.Name, err)
+		}
+		err = fail(ErrUnavailable, "the processes of %s could not be resumed (%v); it now runs with the files of checkpoint %s alone, so repeat the command", s.Name, err, head.ID)
+	}
+	for _, line := range []string{lost, s.running.Load().commands.unattendedLine()} {
+		if line != "" {
+			notify(ctx, "%s", line)
+		}
+	}
+	return err
+}
+
+// rescueFiles follows the death of init, which leaves the files mounted. If they have changed, they become
+// a checkpoint. The warning is empty if there is no instance.
+func (s *Sandbox) rescueFiles() (warning string, err error) {
+	in := s.running.Load()
+	if in == nil {
+		return "", nil
+	}
+	warning = fmt.Sprintf("the init of %s was killed, and its processes with it", s.Name)
+	if same, err := in.volume.At(s.headLayers()); same && err == nil {
+		if head := s.tree.Head(); head != nil {
+			warning += "; it is back at checkpoint " + head.ID
+		}
+		return warning, nil
+	}
+	t := taking{instance: in, Checkpoint: &store.Checkpoint{ID: store.NewID(), Metadata: `{"reason":"init was killed"}`, FilesOnly: true, Created: time.Now()}}
+	if err = t.saveFiles(nil); err == nil {
+		t.Duration = time.Since(t.Created)
+		err = s.tree.Add(t.Checkpoint)
+	}
+	if err != nil {
+		return "", fmt.Errorf("%s, and its files cannot be saved (a rollback gives them up): %w", warning, err)
+	}
+	return warning + "; its files are kept, as checkpoint " + t.ID, nil
+}
+
+func (s *Sandbox) headLayers() deltafs.Layers {
+	if head := s.tree.Head(); head != nil {
+		return head.Layers
+	}
+	return nil
+}
+
+// watchInit ends the commands if init dies, since only init reports their exits.
+func (in *instance) watchInit() error {
+	fd, err := unix.PidfdOpen(in.container.InitPid(), unix.PIDFD_NONBLOCK)
+	if err != nil {
+		return fmt.Errorf("watch init: %w", err)
+	}
+	in.initFd = os.NewFile(uintptr(fd), "init")
+	raw, err := in.initFd.SyscallConn()
+	if err != nil {
+		return err
+	}
+	go func() {
+		if raw.Read(func(fd uintptr) bool {
+			ready, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
+			return ready > 0
+		}) == nil {
+			in.commands.endAll(Exit{Code: killed, Note: initKilled})
+		}
+	}()
+	return nil
+}
+
+// unsavedMark is a file that exists from a sandbox's start until a shutdown has saved it. It serves only
+// to tell the user of a loss, so nothing fails for want of it.
+func (s *Sandbox) unsavedMark() string { return filepath.Join(s.fleet.home, "unsaved", s.ID) }
+
+func (s *Sandbox) markUnsaved() {
+	_ = os.Mkdir(filepath.Dir(s.unsavedMark()), 0o700)
+	_ = os.WriteFile(s.unsavedMark(), nil, 0o600)
+}
+
+func (s *Sandbox) markedUnsaved() bool {
+	_, err := os.Lstat(s.unsavedMark())
+	return err == nil
+}
+
+func (s *Sandbox) clearUnsavedMark() { _ = os.Remove(s.unsavedMark()) }
