@@ -47,6 +47,7 @@ type Command struct {
 	place    int // in the history, from 1
 	input    *deltacr.Port
 	pumps    []*pump
+	timeout  time.Duration
 	timedOut bool
 	exit     Exit
 	// inputEnded says that the caller has sent all its input, and midLine that it has left a line open.
@@ -59,7 +60,8 @@ type Command struct {
 	unheard chan struct{}
 	leave   func()
 	// attach is set if the command stands for a terminal that is attached to the shell.
-	attach func(context.Context, io.Writer) (Exit, error)
+	attach  func(context.Context, io.Writer) (Exit, error)
+	endKeys func(context.Context)
 }
 
 type chunk struct {
@@ -128,7 +130,13 @@ func (s screen) Write(data []byte) (int, error) { return len(data), s(Stdout, da
 
 // limit kills the command if it is still running after a while. Zero is no limit.
 func (c *Command) limit(timeout time.Duration) {
-	if timeout == 0 {
+	c.commands.mu.Lock()
+	defer c.commands.mu.Unlock()
+	c.limitLocked(timeout)
+}
+
+func (c *Command) limitLocked(timeout time.Duration) {
+	if c.timeout = timeout; timeout == 0 {
 		return
 	}
 	go func() {
@@ -258,6 +266,8 @@ func (c *Command) feed(ctx context.Context, port *deltacr.Port, input Input) err
 		if data = append(data, endOfFile); midLine {
 			data = append(data, endOfFile)
 		}
+	} else if input.Close && c.attach != nil && midLine {
+		data = append(data, '\r')
 	}
 	if _, err := port.WriteContext(ctx, data); errors.Is(err, unix.EPIPE) || errors.Is(err, os.ErrClosed) {
 		return fail(ErrUnavailable, "command %d has closed its input", c.ID)
@@ -266,6 +276,8 @@ func (c *Command) feed(ctx context.Context, port *deltacr.Port, input Input) err
 	}
 	if input.Close && port.Kind == deltacr.InputPort {
 		port.Close()
+	} else if input.Close && c.attach != nil {
+		c.endKeys(ctx)
 	}
 	return nil
 }

@@ -126,7 +126,9 @@ func (cs *commands) snapshot() (history []store.Command, recorded int, running [
 	}
 	// A command that ends from here on belongs to the next checkpoint too.
 	for _, c := range cs.running {
-		c.place = 0
+		if c.place = 0; c.timeout != 0 {
+			cs.sandbox.timeouts[c.ID] = c.timeout
+		}
 	}
 	return history, cs.dropped + len(cs.history), running, shell
 }
@@ -168,6 +170,7 @@ func (cs *commands) restore(target *store.Checkpoint, revived []*deltacr.Port) {
 			c = cs.newCommand(saved.Command)
 			c.Running, cs.running[saved.ID] = saved, c
 			c.leave()
+			c.limitLocked(cs.sandbox.timeouts[c.ID])
 		}
 		c.Status = saved.Status
 		if port := take(saved.Status); port != nil {

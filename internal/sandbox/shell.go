@@ -124,15 +124,14 @@ func (s *Sandbox) Shell(ctx context.Context, line string, timeout time.Duration)
 		var earlier *Command
 		err = s.use(ctx, func(in *instance) error {
 			if earlier = in.commands.currentLine(); earlier == nil {
-				c, err = in.submit(line)
+				if c, err = in.submit(line); err == nil {
+					c.limit(min(timeout, max(timeout-time.Since(start), 1)))
+				}
 			}
 			return err
 		})
-		if err != nil {
-			return nil, err
-		} else if earlier == nil {
-			c.limit(min(timeout, max(timeout-time.Since(start), 1)))
-			return c, nil
+		if err != nil || earlier == nil {
+			return c, err
 		}
 		select {
 		case <-earlier.ended:
@@ -156,7 +155,7 @@ func (cs *commands) currentLine() *Command {
 	return nil
 }
 
-// unattendedLine warns of a line that a checkpoint has brought back with no caller, and so no timeout.
+// unattendedLine warns of a line that a checkpoint has brought back with no caller.
 func (cs *commands) unattendedLine() (warning string) {
 	if c := cs.currentLine(); c != nil {
 		select {
@@ -279,7 +278,15 @@ func (s *Sandbox) Attach(ctx context.Context, size unix.Winsize) (c *Command, er
 		cs := in.commands
 		c = cs.newCommand(store.Command{})
 		c.Pid, c.input = p.Pid, p.terminal
+		attached, detached := context.WithCancel(context.Background())
+		c.endKeys = func(ctx context.Context) {
+			ctx, cancel := context.WithCancel(ctx)
+			defer cancel()
+			defer context.AfterFunc(attached, cancel)()
+			p.bash.EndInput(ctx)
+		}
 		c.attach = func(ctx context.Context, screen io.Writer) (Exit, error) {
+			defer detached()
 			defer func() {
 				cs.mu.Lock()
 				defer cs.mu.Unlock()

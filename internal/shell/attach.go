@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"time"
 )
 
 var (
@@ -52,6 +53,26 @@ func (s *Shell) Attach(ctx context.Context, screen io.Writer) (code int, err err
 			leave(ErrEnded)
 		case <-a.over:
 			return a.code, a.err
+		}
+	}
+}
+
+// EndInput is for an attached terminal whose keys have run out. It presses Ctrl-D once bash has run what
+// was typed, and again if that only ended an unfinished command. The caller ends ctx on detaching.
+func (s *Shell) EndInput(ctx context.Context) {
+	for presses, pause := 0, firstLook; presses < mostPresses; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-s.ended:
+			return
+		case <-time.After(pause):
+		}
+		s.mu.Lock()
+		attached := s.attached != nil
+		s.mu.Unlock()
+		if pause = min(2*pause, slowestLook); attached && s.terminal.pressAtPrompt(endOfFileKey) {
+			presses, pause = presses+1, pressAgainAfter
 		}
 	}
 }

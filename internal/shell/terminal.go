@@ -10,6 +10,7 @@ const (
 	// wakeKey makes readline run the waiting line, if there is one, and redraw its prompt.
 	wakeKey      = "\x1b[7770~"
 	interruptKey = "\x03"
+	endOfFileKey = "\x04"
 )
 
 // terminal is the master side of the shell's terminal.
@@ -37,13 +38,15 @@ func (t terminal) hasShell() (alive bool) {
 }
 
 // wake presses wakeKey if it would go to bash's line editor, and reports whether it did.
-func (t terminal) wake() (ready bool) {
+func (t terminal) wake() bool { return t.pressAtPrompt(wakeKey) }
+
+func (t terminal) pressAtPrompt(keys string) (ready bool) {
 	t.control(func(master int) {
 		// The modes are checked again because bash may have just read an Enter.
 		ready = editingLine(master) && !hasTypeAhead(master) && leaderInForeground(master) && editingLine(master)
 	})
 	if ready {
-		t.press(wakeKey)
+		t.press(keys)
 	}
 	return ready
 }

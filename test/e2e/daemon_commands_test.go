@@ -91,3 +91,19 @@ func TestCheckpointInTheMiddleOfALine(t *testing.T) {
 	must(t, err)
 	equal(t, "the variable after Ctrl-C", b.shell("echo $stage"), "middle")
 }
+
+func TestRevivedCommandKeepsItsTimeout(t *testing.T) {
+	b := newBox(t)
+	command := b.stream(client.Command{Argv: []string{"sleep", "1000"}, Timeout: time.Second})
+	saved := b.checkpoint()
+	if saved.Processes == 0 {
+		t.Skip("the command timed out before the checkpoint")
+	}
+	b.killAll()
+	command.exit()
+	equal(t, "the processes rebuilt", b.rollback(saved, automatic).Rebuilt, 1)
+	eventually(t, "the command to time out", func() (any, bool) {
+		left := b.processes()
+		return describe(left), len(left) == 0
+	})
+}

@@ -49,7 +49,7 @@ func TestStalledCopies(t *testing.T) {
 		sandbox, err := d.Create(limited(t), client.CreateOptions{})
 		must(t, err)
 		b := box{sandbox, t, d}
-		stallCopyOut(limited(t), b)
+		stallCopyOut(t.Context(), b)
 		equal(t, "a line", b.shell("echo ran"), "ran")
 		_, _, exit := b.try(client.Command{Argv: []string{"sleep", "1000"}, Timeout: time.Millisecond})
 		equal(t, "timed out", exit.TimedOut, true)
@@ -58,13 +58,13 @@ func TestStalledCopies(t *testing.T) {
 	t.Run("let the daemon shut down", func(t *testing.T) {
 		d := ownDaemon(t)
 		b := d.newBox(t, client.CreateOptions{})
-		stallCopyIn(limited(t), b)
+		stallCopyIn(t.Context(), b)
 		d.restart(t)
 		equal(t, "the directory and the file", b.sh("ls -A into; cat into/note"), "note\nold")
 	})
 	t.Run("hold checkpoints back until the client has gone", func(t *testing.T) {
 		b := newBox(t)
-		copying, leave := context.WithCancel(limited(t))
+		copying, leave := context.WithCancel(t.Context())
 		defer leave()
 		stallCopyIn(copying, b)
 		brief, cancel := context.WithTimeout(limited(t), 100*time.Millisecond)
