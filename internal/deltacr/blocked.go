@@ -24,10 +24,7 @@ var failWhenStopped = []uint64{
 // kernel knows and that a rollback cannot rely on.
 var continuedByKernel = []uint64{unix.SYS_NANOSLEEP, unix.SYS_CLOCK_NANOSLEEP, unix.SYS_POLL, unix.SYS_FUTEX}
 
-const (
-	interrupted   = ^uint64(unix.EINTR - 1) // -EINTR
-	syscallLength = 2
-)
+const interrupted = ^uint64(unix.EINTR - 1) // -EINTR
 
 // blockedCall remembers which call a thread is continuing, since its registers no longer say.
 type blockedCall struct {
@@ -55,10 +52,13 @@ func (s *Stopped) rewindCalls() error {
 func (s *Stopped) rewind(t *ptrace.Thread, known blockedCall) error {
 	r := &t.Regs
 	ahead := *r
-	ahead.Rip += syscallLength
+	ahead.Rip += ptrace.SyscallLength
 	switch {
 	case r.Rax == interrupted && slices.Contains(failWhenStopped, r.Orig_rax):
 		r.Rax = ptrace.RestartUnlessHandled
+		if timeout := t.Timeout(); timeout > 0 {
+			return s.finishInStub(t, func() error { return t.FinishWait(timeout) })
+		}
 	case r.Rax == unix.SYS_RESTART_SYSCALL && known.site == siteOf(&ahead):
 		// It was stopped again just before it could continue.
 		r.Rip, r.Rax, r.Orig_rax = ahead.Rip, ptrace.RestartFromKernelState, known.number
@@ -69,18 +69,24 @@ func (s *Stopped) rewind(t *ptrace.Thread, known blockedCall) error {
 		} else if number, ok := numberLoadedBefore(t); ok {
 			r.Orig_rax = number
 		}
-	case t.WriteCutShort():
-		if err := installStub(t); err != nil {
-			return ignoreDisplaced(err)
-		}
-		return t.FinishWrite()
+	case t.CutShort():
+		return s.finishInStub(t, t.FinishTransfer)
 	}
 	s.rememberCall(t)
 	return abortRestartableSequence(t)
 }
 
-func ignoreDisplaced(err error) error {
-	if errors.Is(err, ptrace.ErrStubDisplaced) {
+// finishInStub leaves the call as it is in a process that has no room for the stub, or on its stack.
+func (s *Stopped) finishInStub(t *ptrace.Thread, divert func() error) error {
+	err, tried := s.stubs[t.Pid]
+	if !tried {
+		err = installStub(t)
+		s.stubs[t.Pid] = err
+	}
+	if err == nil {
+		err = divert()
+	}
+	if errors.Is(err, ptrace.ErrStubDisplaced) || errors.Is(err, unix.ENOMEM) || errors.Is(err, unix.EFAULT) {
 		return nil
 	}
 	return err
@@ -95,7 +101,7 @@ func (e *Engine) rememberCall(t *ptrace.Thread) {
 // numberLoadedBefore recognises `mov $number, %eax; syscall`, for a call that something else interrupted.
 func numberLoadedBefore(t *ptrace.Thread) (uint64, bool) {
 	const moveToEax = 0xb8
-	var code [5 + syscallLength]byte
+	var code [5 + ptrace.SyscallLength]byte
 	if t.Read(t.Regs.Rip-uint64(len(code)), code[:]) != nil || code[0] != moveToEax {
 		return 0, false
 	}

@@ -205,9 +205,23 @@ func (c *Capture) PrepareMove(root *container.Root) (*Restore, error) {
 		r.keepsTerminal[index] = true
 	}
 	err := r.Open(Files{Root: root})
+	if err == nil && r.switching {
+		err = r.checkRoomToMove()
+	}
 	// A move can go on beside the saving of pages, unless it maps some anew.
 	if err == nil && slices.ContainsFunc(r.members, func(m *member) bool { return !m.remapping.empty() }) {
 		err = c.awaitMemory()
 	}
 	return r, err
+}
+
+func (r *Restore) checkRoomToMove() error {
+	for _, m := range r.members {
+		reopened := slices.DeleteFunc(slices.Clone(m.target.Descriptors), func(d Descriptor) bool { return r.sources[d.File].live != nil })
+		borrows := len(reopened) > 0 || m.setDir || slices.ContainsFunc(m.remapping.create, func(m Mapping) bool { return m.File != nil })
+		if borrows && !m.canBorrow(len(m.fds), reopened) {
+			return refuse("%v has descriptors up to its hard limit of %d", m.process, m.descriptorLimit())
+		}
+	}
+	return nil
 }

@@ -46,7 +46,7 @@ func (r *Restore) choose(strategy Strategy) error {
 	if err := r.inspect(candidates); err != nil {
 		return err
 	}
-	survivors := sift(obstacleFromInside)
+	survivors := sift(r.obstacleFromInside)
 	if strategy == PatchOnly && firstReason != nil {
 		return &notPatchable{firstReason}
 	}
@@ -89,7 +89,7 @@ func (r *Restore) obstacleFromOutside(m *member, p *process) string {
 }
 
 // obstacleFromInside says why p cannot be patched, once it has been inspected.
-func obstacleFromInside(m *member, p *process) string {
+func (r *Restore) obstacleFromInside(m *member, p *process) string {
 	if m.blank || m.target.Zombie {
 		return ""
 	}
@@ -106,6 +106,13 @@ func obstacleFromInside(m *member, p *process) string {
 	}
 	if !p.now.Settings.canReach(&m.target.Settings) {
 		return "has lowered a hard limit or registered for membarrier"
+	}
+	replaceable := slices.DeleteFunc(slices.Clone(m.target.Descriptors), func(d Descriptor) bool {
+		live, wanted := p.fileAt(d.Number), &r.target.Files[d.File]
+		return live != nil && r.canServe(live, wanted) && (wanted.Path == "" || !r.container.Layered(wanted.Path))
+	})
+	if !p.canBorrow(len(m.target.Descriptors), replaceable) {
+		return "has no room under its hard limit on descriptors"
 	}
 	return ""
 }

@@ -133,6 +133,16 @@ func (l *lineage) home(session int32) int32 {
 			home = l.byPid[home].Parent
 		}
 	}
+	for _, member := range l.members[session] {
+		// A leader may have been born in the session. Any other outsider can only have adopted from it.
+		adopter := l.byPid[member.Parent]
+		for adopter != nil && (adopter.Session == session || adopter.Session == adopter.Pid) {
+			adopter = l.byPid[adopter.Parent]
+		}
+		if adopter != nil && l.descends(adopter.Pid, home) {
+			home = adopter.Pid
+		}
+	}
 	return home
 }
 

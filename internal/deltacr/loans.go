@@ -40,10 +40,20 @@ func (s *Stopped) newLoans(p *process, wanted []Descriptor) *loans {
 	return l
 }
 
+// canBorrow reports whether a process's hard limit leaves room for loans, while it has so many
+// descriptors and is given some. Raising that limit takes a capability that the daemon may lack.
+func (p *process) canBorrow(count int, given []Descriptor) bool {
+	const inPassing = 3 // the socket pair, and what arrives over it
+	limit := p.descriptorLimit()
+	return uint64(max(count, len(p.fds))+inPassing) <= limit && (len(given) == 0 || uint64(given[len(given)-1].Number) < limit)
+}
+
+func (p *process) descriptorLimit() uint64 { return p.now.Settings.Limits[unix.RLIMIT_NOFILE][1] }
+
 func (l *loans) connect() error {
 	var open ptrace.Batch
 	var pair [2]int32
-	restoreLimit := l.process.liftDescriptorLimit(&open)
+	restoreLimit := l.process.liftLimits(&open, unix.RLIMIT_NOFILE)
 	open.Call("make a socket pair", unix.SYS_SOCKETPAIR, unix.AF_UNIX, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0, ptrace.Out(&open, &pair))
 	restoreLimit()
 	err := l.process.run(&open)
@@ -54,7 +64,7 @@ func (l *loans) connect() error {
 		return err
 	}
 	b := &l.batch
-	l.restoreLimit = l.process.liftDescriptorLimit(b)
+	l.restoreLimit = l.process.liftLimits(b, unix.RLIMIT_NOFILE)
 	l.close(int(pair[0]))
 	if l.theirs = int(pair[1]); l.wanted[l.theirs] {
 		for l.theirs = 0; l.used[l.theirs] || l.wanted[l.theirs]; {

@@ -141,6 +141,10 @@ func (s *Stopped) findLooseFiles(p *process, loose map[*MappedFile]looseFile) (e
 			return errors.Join(err, refuse("has no executable"))
 		}
 	}
+	// The kernel lets a blank take on only an executable that it could run, so any other is copied.
+	if exe := p.host.Path("exe"); !p.space.exe.anchored && !runnable(exe) {
+		loose[p.space.exe] = looseFile{link: exe}
+	}
 	look(p.space.exe, "exe")
 	for _, a := range p.areas {
 		if a.File == nil || a.File.anchored {
@@ -151,6 +155,11 @@ func (s *Stopped) findLooseFiles(p *process, loose map[*MappedFile]looseFile) (e
 		}
 	}
 	return nil
+}
+
+func runnable(path string) bool {
+	var stat unix.Stat_t
+	return unix.Stat(path, &stat) == nil && stat.Mode&0o111 != 0
 }
 
 // atPath reports whether a path leads to a certain file.

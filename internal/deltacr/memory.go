@@ -123,6 +123,9 @@ func (p *process) survey() (dirty, dropped spans, err error) {
 	if dirty, err = p.space.withContent(long, files); err != nil {
 		return nil, nil, err
 	}
+	if gone := p.truncated(dirty); len(gone) > 0 {
+		dirty = dirty.minus(gone)
+	}
 	for _, s := range long.union(files) {
 		if s.length() <= quickGap || s.length() <= smallFile && files.contains(s.start) {
 			small = append(small, s)
@@ -131,6 +134,25 @@ func (p *process) survey() (dirty, dropped spans, err error) {
 	dropped, dirty = long.union(files).minus(dirty), dirty.union(short)
 	// Even after a failure, the caller must note what may have been protected.
 	return dirty, dropped, p.protect(dirty.union(small))
+}
+
+// truncated returns the pages that went with the end of their file. Their protection stays behind, and
+// looks like a page in swap.
+func (p *process) truncated(among spans) (gone spans) {
+	for i := range p.areas {
+		a := &p.areas[i]
+		if a.File == nil {
+			continue
+		}
+		end := (uint64(a.File.Size) + kernel.PageSize - 1) &^ (kernel.PageSize - 1)
+		if start := a.Start + max(end, a.Offset) - a.Offset; start < a.End && len(among.intersect(spans{{start, a.End}})) > 0 {
+			// The size of a file of the host's may be out of date.
+			if n, _ := unix.Pread(p.space.mem, make([]byte, 1), int64(start)); n <= 0 {
+				gone = gone.add(start, a.End)
+			}
+		}
+	}
+	return gone
 }
 
 // saving is a process's changed pages on their way into the store.

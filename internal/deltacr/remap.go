@@ -90,7 +90,11 @@ func (r *remapping) reuse(areas []area, m Mapping, switching bool) (reused spans
 
 // add adds the calls of a remapping to a batch. open gives the daemon's descriptor for a file mapping.
 func (r *remapping) add(l *loans, open func(Mapping) int) {
+	if r.empty() {
+		return
+	}
 	b := &l.batch
+	defer l.process.liftLimits(b, unix.RLIMIT_AS, unix.RLIMIT_DATA, unix.RLIMIT_MEMLOCK)()
 	for _, s := range r.unmap {
 		b.Call("unmap", unix.SYS_MUNMAP, s.start, s.length())
 	}

@@ -146,8 +146,8 @@ func (r *Restore) planMemory(m *member) (err error) {
 		created = append(slices.Clip(created), Mapping{File: m.target.Exe})
 	} else if m.remapping, err = planRemapping(m.areas, m.target.Mappings, r.switching); err != nil {
 		return err
-	} else {
-		created = m.remapping.create
+	} else if created = m.remapping.create; m.remapping.empty() && !r.moving {
+		m.remapping = m.rejoining(m.target)
 	}
 	for _, mapping := range created {
 		if c := contentOf(mapping); c.file != nil && r.contents[c] == 0 {

@@ -1,6 +1,8 @@
 package deltacr
 
 import (
+	"slices"
+
 	"golang.org/x/sys/unix"
 
 	"github.com/deltabox/deltabox/internal/ptrace"
@@ -79,13 +81,17 @@ func setSubreaper(b *ptrace.Batch, on int32) {
 	b.Call("set the subreaper flag", unix.SYS_PRCTL, unix.PR_SET_CHILD_SUBREAPER, uint64(on))
 }
 
-// liftDescriptorLimit lets a batch open descriptors in a process that has all that it may. The
-// function that it returns puts the limit back. It does nothing if the limit has not been read.
-func (p *process) liftDescriptorLimit(b *ptrace.Batch) (restore func()) {
-	limit := p.now.Settings.Limits[unix.RLIMIT_NOFILE]
-	if limit[0] == limit[1] {
-		return func() {}
+// liftLimits lets a batch work in a process that has all that it may of some resources. The function
+// that it returns puts the limits back. It does nothing if they have not been read.
+func (p *process) liftLimits(b *ptrace.Batch, resources ...int) (restore func()) {
+	limits := p.now.Settings.Limits
+	resources = slices.DeleteFunc(resources, func(resource int) bool { return limits[resource][0] == limits[resource][1] })
+	for _, resource := range resources {
+		setLimit(b, resource, Limit{limits[resource][1], limits[resource][1]})
 	}
-	setLimit(b, unix.RLIMIT_NOFILE, Limit{limit[1], limit[1]})
-	return func() { setLimit(b, unix.RLIMIT_NOFILE, limit) }
+	return func() {
+		for _, resource := range resources {
+			setLimit(b, resource, limits[resource])
+		}
+	}
 }

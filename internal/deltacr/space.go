@@ -119,7 +119,7 @@ func (s *Stopped) openSpace(p *process, space *space) (err error) {
 		return err
 	}
 	var open, tidy ptrace.Batch
-	restoreLimit := p.liftDescriptorLimit(&open)
+	restoreLimit := p.liftLimits(&open, unix.RLIMIT_NOFILE)
 	made := open.Try(unix.SYS_USERFAULTFD, kernel.UserfaultfdFlags)
 	restoreLimit()
 	if err := p.run(&open); err != nil {

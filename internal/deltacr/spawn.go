@@ -152,7 +152,8 @@ func (e *Engine) Lend(pid int32, tag uint64, files map[int]*os.File) error {
 		} else if stuck != nil || t.Gone() {
 			return fmt.Errorf("pid %d did not stop", pid)
 		}
-		s, p := &Stopped{Engine: e, tracer: tr}, newProcess(t)
+		t.Confine()
+		s, p := &Stopped{Engine: e, tracer: tr, stubs: map[int]error{}}, newProcess(t)
 		defer s.own.close()
 		numbers, err := host.Descriptors()
 		if err := errors.Join(err, s.rewind(t, e.calls[t.Tid]), installStub(t)); err != nil {

@@ -31,6 +31,7 @@ type Stopped struct {
 	// running names a process that could not be stopped.
 	running error
 	own     descriptors
+	stubs   map[int]error // what came of installing the stub for finishInStub, by process
 	// background is the work on memory that goes on beside the tracer. It ends before the processes resume.
 	background sync.WaitGroup
 
@@ -65,7 +66,7 @@ func (e *Engine) withInit(f func(*Stopped) error) error {
 		if err != nil {
 			return err
 		}
-		s := &Stopped{Engine: e, tracer: tr, init: newProcess(init)}
+		s := &Stopped{Engine: e, tracer: tr, init: newProcess(init), stubs: map[int]error{}}
 		s.init.now.Pid = initPid
 		defer s.own.close()
 		defer s.background.Wait()
@@ -135,8 +136,10 @@ func (w *treeWalk) visit(host procfs.Process, parent *process) error {
 	}
 	p := &process{host: host, parent: parent}
 	for _, tid := range tids {
-		if t := w.tracer.Attached(tid); t != nil {
+		if t := w.tracer.Attached(tid); t != nil && t.StillStopped() {
 			p.threads = append(p.threads, t)
+		} else if t != nil {
+			w.settled = false
 		} else if _, err := w.tracer.Attach(int(host), tid); err == nil {
 			w.settled = false
 		} else if err := w.explain(p, tid, len(tids), err); err != nil {
@@ -157,6 +160,8 @@ func (w *treeWalk) explain(p *process, tid, threads int, failure error) error {
 	switch {
 	case err != nil:
 		return w.tolerate(err)
+	case status.Tracer == unix.Gettid():
+		w.settled = false // it has taken over this id in an exec
 	case status.Tracer != 0:
 		w.running = unstoppable(p.host, "is being traced with ptrace")
 	case status.State == 'Z' && tid == int(p.host) && threads == 1:

@@ -1,6 +1,7 @@
 package deltacr
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 
@@ -26,28 +27,39 @@ func (q queues) unprocessed() unix.Termios {
 	return raw
 }
 
-// drain leaves the terminal with the settings of unprocessed.
-func (q queues) drain() (input, output []byte, err error) {
+// drain returns the terminal with what was waiting in it. It leaves it with the settings of unprocessed,
+// and its output started.
+func (q queues) drain() (t Terminal, err error) {
+	t = *q.terminal
 	// Polling has the kernel process keys that are still on their way, under the settings that they were typed with.
 	_, _ = unix.Poll([]unix.PollFd{{Fd: int32(q.side), Events: unix.POLLIN}}, 0)
 	// Without ICANON, a line that is half typed can be read too.
 	if err := ioctl(q.side, unix.TCSETS2, new(q.unprocessed())); err != nil {
-		return nil, nil, err
+		return t, err
 	}
-	if input, err = readWaiting(q.side); err == nil && q.terminal.Port == 0 {
-		output, err = readWaiting(q.master)
+	if t.Input, err = readWaiting(q.side); err != nil {
+		return t, err
 	}
-	return input, output, err
+	if t.Output, err = q.readOutput(); err != nil {
+		return t, err
+	}
+	if t.Flow, err = q.startOutput(); err != nil || t.Flow == flowing {
+		return t, err
+	}
+	echoes, err := q.readOutput()
+	t.Output = append(t.Output, echoes...)
+	return t, err
+}
+
+func (q queues) readOutput() ([]byte, error) {
+	if q.terminal.Port != 0 {
+		return nil, nil
+	}
+	return readWaiting(q.master)
 }
 
 func readWaiting(fd int) (data []byte, err error) {
-	for {
-		state := []unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}
-		if _, err := unix.Poll(state, 0); errors.Is(err, unix.EINTR) {
-			continue
-		} else if err != nil || state[0].Revents&unix.POLLIN == 0 {
-			return data, err
-		}
+	for ready(fd, unix.POLLIN) {
 		var some [4096]byte
 		n, err := unix.Read(fd, some[:])
 		if n <= 0 {
@@ -55,13 +67,14 @@ func readWaiting(fd int) (data []byte, err error) {
 		}
 		data = append(data, some[:n]...)
 	}
+	return data, nil
 }
 
 // fill follows drain, and ends with the terminal's own settings.
 func (q queues) fill() error {
 	t := q.terminal
 	typed, backlog := t.Input[:min(len(t.Input), inputRoom)], t.Input[min(len(t.Input), inputRoom):]
-	err := writeAll(q.side, t.Output)
+	err := errors.Join(makeRoom(q.side, q.master, len(t.Output)), makeRoom(q.master, q.side, len(backlog)), writeAll(q.side, t.Output), q.stopOutput())
 	if len(typed) > 0 {
 		err = errors.Join(err, q.retype(typed))
 	}
@@ -89,24 +102,53 @@ func (q queues) retype(input []byte) error {
 	return nil
 }
 
-// writeAll never blocks, whatever the description's flags say.
-func writeAll(fd int, data []byte) error {
-	if len(data) == 0 {
+// How much a terminal holds on its way to the line discipline depends on the writes that filled it. Its
+// limit stops the kernel from making new buffers, but not from using small ones that it has kept.
+const (
+	sureRoom    = 8 << 10
+	smallBuffer = 256
+)
+
+// makeRoom has the kernel stock up on small buffers, so that what once fitted in an empty queue fits again.
+func makeRoom(writer, reader, size int) error {
+	if size <= sureRoom {
 		return nil
 	}
-	flags, err := unix.FcntlInt(uintptr(fd), unix.F_GETFL, 0)
+	_, err := writePieces(writer, bytes.Repeat([]byte{' '}, 2*size+4*sureRoom), smallBuffer)
 	if err == nil {
-		err = unix.SetNonblock(fd, true)
+		_, err = readWaiting(reader)
 	}
-	for err == nil && len(data) > 0 {
-		var n int
-		n, err = unix.Write(fd, data)
-		// Room appears once the kernel has moved the first part on to the line discipline.
-		if data = data[max(n, 0):]; errors.Is(err, unix.EAGAIN) {
-			if ready, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLOUT}}, 100); ready != 0 {
-				err = nil
-			}
+	return err
+}
+
+func writeAll(fd int, data []byte) (err error) {
+	for _, piece := range []int{len(data), smallBuffer} {
+		if data, err = writePieces(fd, data, piece); err != nil {
+			return err
 		}
 	}
-	return errors.Join(err, unix.SetNonblock(fd, flags&unix.O_NONBLOCK != 0))
+	if len(data) > 0 {
+		return fmt.Errorf("%d bytes that were waiting do not fit again", len(data))
+	}
+	return nil
+}
+
+// writePieces returns what did not fit. It never blocks, whatever the description's flags say.
+func writePieces(fd int, data []byte, piece int) (rest []byte, err error) {
+	if len(data) == 0 {
+		return nil, nil
+	}
+	flags, err := unix.FcntlInt(uintptr(fd), unix.F_GETFL, 0)
+	if err != nil {
+		return data, err
+	}
+	for err = unix.SetNonblock(fd, true); (err == nil || errors.Is(err, unix.EINTR)) && len(data) > 0; {
+		var n int
+		n, err = unix.Write(fd, data[:min(piece, len(data))])
+		data = data[max(n, 0):]
+	}
+	if errors.Is(err, unix.EAGAIN) {
+		err = nil
+	}
+	return data, errors.Join(err, unix.SetNonblock(fd, flags&unix.O_NONBLOCK != 0))
 }

@@ -23,6 +23,7 @@ type Terminal struct {
 	Termios           unix.Termios
 	Size              unix.Winsize
 	Foreground        int32 // 0 if that group has no members
+	Flow              Flow
 	Input, Output     []byte
 }
 
@@ -153,7 +154,7 @@ func (s *Stopped) saveTerminal(t *Terminal, master int) error {
 		return refuse("the terminal has line discipline %d", discipline)
 	}
 	q := queues{master, side, t}
-	if t.Input, t.Output, err = q.drain(); err != nil {
+	if *t, err = q.drain(); err != nil {
 		return err
 	}
 	return q.fill()
@@ -296,10 +297,10 @@ func (r *Restore) restoreTerminal(t *restoredTerminal, wanted *Terminal) (err er
 		}
 	}
 	q := queues{t.master, t.side, wanted}
-	if _, _, err := q.drain(); err != nil {
+	if _, err := q.drain(); err != nil {
 		return err
 	}
-	return errors.Join(q.fill(), unix.IoctlSetInt(t.side, unix.TIOCNXCL, 0))
+	return errors.Join(forceOutput(t.side), q.fill(), unix.IoctlSetInt(t.side, unix.TIOCNXCL, 0))
 }
 
 // lockTerminals comes last, because it keeps others from opening them.

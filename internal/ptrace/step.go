@@ -18,6 +18,10 @@ const (
 	noSyscall = ^uint64(0)
 )
 
+// Confine keeps the thread's seccomp filters on while it runs our calls. That is a must while other
+// processes run that could write to its stub. It comes before the first call.
+func (t *Thread) Confine() { t.confined = true }
+
 // takeOver prepares the thread to run our calls. From here it dies with the daemon, since it cannot
 // go on from our registers.
 func (t *Thread) takeOver() error {
@@ -27,8 +31,10 @@ func (t *Thread) takeOver() error {
 	if t.puppet {
 		return nil
 	}
-	const options = unix.PTRACE_O_EXITKILL | unix.PTRACE_O_SUSPEND_SECCOMP | unix.PTRACE_O_TRACESYSGOOD |
-		unix.PTRACE_O_TRACEFORK | unix.PTRACE_O_TRACECLONE | unix.PTRACE_O_TRACEEXEC
+	options := unix.PTRACE_O_EXITKILL | unix.PTRACE_O_TRACESYSGOOD | unix.PTRACE_O_TRACEFORK | unix.PTRACE_O_TRACECLONE | unix.PTRACE_O_TRACEEXEC
+	if !t.confined {
+		options |= unix.PTRACE_O_SUSPEND_SECCOMP
+	}
 	if err := unix.PtraceSetOptions(t.Tid, options); err != nil {
 		return fmt.Errorf("suspend seccomp: %w", err)
 	}
@@ -91,7 +97,7 @@ func (t *Thread) step(gadget, number uint64, args ...uint64) (int64, error) {
 // Interrupted starts a blocking call and interrupts it at once, which leaves the kernel ready to
 // continue it. It reports whether the call does need continuing.
 func (t *Thread) Interrupted(number uint64, args ...uint64) (bool, error) {
-	result, err := t.step(finishWriteAddr, number, args...)
+	result, err := t.step(finishCallAddr, number, args...)
 	return uint64(result) == RestartFromKernelState, err
 }
 

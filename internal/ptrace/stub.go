@@ -15,16 +15,17 @@ import (
 // The stub is a page of code and some scratch memory that stay in every process that was ever
 // stopped. It lies above mmap_min_addr and below any linker's default base.
 //
-// A checkpoint can hold a thread that is inside finishWrite, so that routine and its address are part
-// of the stored format.
+// A checkpoint can hold a thread that is inside finishCall or finishVector, so those routines, their
+// addresses and their frame are part of the stored format.
 const (
 	StubStart = 0x30000
 	StubEnd   = 0x1f0000
 
-	runCallsAddr    = StubStart
-	finishWriteAddr = StubStart + 0x100
-	reapAddr        = StubStart + 0x200
-	stubCodeSize    = 0x300
+	runCallsAddr     = StubStart
+	finishCallAddr   = StubStart + 0x100
+	reapAddr         = StubStart + 0x200
+	finishVectorAddr = StubStart + 0x300
+	stubCodeSize     = 0x400
 
 	tableAddr = StubStart + kernel.PageSize
 	tableSize = 1024 // calls
@@ -37,7 +38,7 @@ var ErrStubDisplaced = fmt.Errorf("has a mapping between %#x and %#x, which chec
 
 var syscallInstruction = []byte{0x0f, 0x05}
 
-func routines() (calls, write, init *byte)
+func routines() (calls, finish, vector, init *byte)
 
 // stubCode is the code page, and runCallsEnd is where runCalls stands when its signal arrives.
 var stubCode, runCallsEnd = func() ([]byte, uint64) {
@@ -47,8 +48,9 @@ var stubCode, runCallsEnd = func() ([]byte, uint64) {
 		copy(code[addr-StubStart:], body)
 		return addr + uint64(len(body))
 	}
-	calls, write, init := routines()
-	place(finishWriteAddr, write)
+	calls, finish, vector, init := routines()
+	place(finishCallAddr, finish)
+	place(finishVectorAddr, vector)
 	place(reapAddr, init)
 	end := place(runCallsAddr, calls)
 	return code, end
@@ -78,7 +80,13 @@ func (t *Thread) InstallStub(maps []procfs.Mapping, mem int) error {
 	if _, err := unix.Pwrite(mem, stubCode, StubStart); err != nil {
 		return fmt.Errorf("write the stub: %w", err)
 	}
-	return nil
+	if len(inside) > 0 {
+		return nil
+	}
+	// Scratch memory holds the arguments of other commands, which a child has no business seeing.
+	var b Batch
+	b.Try(unix.SYS_MADVISE, tableAddr, StubEnd-tableAddr, unix.MADV_WIPEONFORK)
+	return t.Run(&b)
 }
 
 func (t *Thread) mapStub(maps []procfs.Mapping, mem int, parts ...procfs.Mapping) error {
@@ -99,9 +107,7 @@ func (t *Thread) mapStub(maps []procfs.Mapping, mem int, parts ...procfs.Mapping
 			return fmt.Errorf("map the stub: %w", unix.Errno(-result))
 		}
 	}
-	// Scratch memory holds the arguments of other commands, which a child has no business seeing.
-	_, err = t.step(gadget, unix.SYS_MADVISE, tableAddr, StubEnd-tableAddr, unix.MADV_WIPEONFORK)
-	return err
+	return nil
 }
 
 // findSyscall returns the address of a syscall instruction in the vDSO.
@@ -125,32 +131,4 @@ func findSyscall(maps []procfs.Mapping, mem int) (uint64, error) {
 func (t *Thread) BecomeInit() {
 	t.Regs.Rip, t.Regs.R15, t.Regs.Orig_rax = reapAddr, dataAddr, noSyscall
 	t.Mask = ^uint64(0)
-}
-
-// WriteCutShort reports whether the thread stopped in a write(2) that had sent part of its buffer.
-func (t *Thread) WriteCutShort() bool {
-	return t.Regs.Orig_rax == unix.SYS_WRITE && int64(t.Regs.Rax) > 0 && t.Regs.Rax < t.Regs.Rdx
-}
-
-// FinishWrite arranges for a write(2) that the stop cut short to go on with the rest of its buffer,
-// since a program that blocks on a pipe or terminal may rely on writing it all.
-func (t *Thread) FinishWrite() error {
-	const redZone = 128
-	r := t.Regs
-	done := r.Rax
-	frame := [2]uint64{done, r.Rip}
-	if r.Rip == finishWriteAddr+2 {
-		if err := t.Read(r.Rsp, kernel.Bytes(&frame)); err != nil {
-			return err
-		}
-		frame[0] += done
-	} else {
-		r.Rsp -= redZone + uint64(unsafe.Sizeof(frame))
-	}
-	if err := t.Write(r.Rsp, kernel.Bytes(&frame)); err != nil {
-		return err
-	}
-	r.Rip, r.Rsi, r.Rdx, r.Rax = finishWriteAddr+2, r.Rsi+done, r.Rdx-done, RestartUnlessHandled
-	t.Regs = r
-	return nil
 }

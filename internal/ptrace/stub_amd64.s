@@ -35,18 +35,62 @@ done:
 	UD2
 	UD2
 
-// finishWrite writes the rest of a buffer whose write(2) was cut short, and returns to the caller as
-// if it had been one call. The stack holds the count written before, and the return address.
-TEXT finishWrite<>(SB), NOSPLIT|NOFRAME, $0
+// RETURN pops RDI, RSI, RDX and R10 from a frame (see finish.go), and returns past its end and the red zone.
+#define RETURN \
+	BYTE $0x5f; BYTE $0x5e; BYTE $0x5a; BYTE $0x41; BYTE $0x5a; \
+	BYTE $0xc2; WORD $(24+128)
+
+// finishCall makes the rest of a call. If part of it was done before, that count is added to the
+// result, or takes the place of an error.
+TEXT finishCall<>(SB), NOSPLIT|NOFRAME, $0
 	SYSCALL
-	BYTE $0x59 // pop rcx
-	LEAQ 0(AX)(CX*1), R11
-	CMPQ AX, $0
+	BYTE    $0x59 // pop rcx
+	TESTQ   CX, CX
+	JEQ     out
+	LEAQ    0(AX)(CX*1), R11
+	CMPQ    AX, $0
 	CMOVQLT CX, R11
-	MOVQ R11, AX
-	SUBQ CX, SI
-	ADDQ CX, DX
-	BYTE $0xc2; WORD $128 // ret, and step back over the red zone
+	MOVQ    R11, AX
+
+out:
+	RETURN
+	UD2
+	UD2
+
+// finishVector makes the rest of a writev(2) with one write(2) for each buffer, until one falls short.
+TEXT finishVector<>(SB), NOSPLIT|NOFRAME, $0
+write:
+	SYSCALL
+	CMPQ AX, $0
+	JLT  out
+	ADDQ AX, 0(SP)
+	CMPQ AX, DX
+	JCS  out
+	MOVQ 0(SP), AX   // bytes to skip
+	MOVQ 16(SP), CX  // the vectors
+	MOVL 24(SP), R11 // their number
+
+skip:
+	TESTL R11, R11
+	JEQ   out
+	MOVQ  8(CX), DX
+	CMPQ  AX, DX
+	JCS   found
+	SUBQ  DX, AX
+	ADDQ  $16, CX
+	DECL  R11
+	JMP   skip
+
+found:
+	MOVQ 0(CX), SI
+	ADDQ AX, SI
+	SUBQ AX, DX
+	MOVL $1, AX // write
+	JMP  write
+
+out:
+	BYTE $0x58 // pop rax
+	RETURN
 	UD2
 	UD2
 
@@ -102,12 +146,14 @@ quit:
 	UD2
 	UD2
 
-// func routines() (calls, write, init *byte)
-TEXT ·routines(SB), NOSPLIT, $0-24
+// func routines() (calls, finish, vector, init *byte)
+TEXT ·routines(SB), NOSPLIT, $0-32
 	LEAQ runCalls<>(SB), AX
 	MOVQ AX, calls+0(FP)
-	LEAQ finishWrite<>(SB), AX
-	MOVQ AX, write+8(FP)
+	LEAQ finishCall<>(SB), AX
+	MOVQ AX, finish+8(FP)
+	LEAQ finishVector<>(SB), AX
+	MOVQ AX, vector+16(FP)
 	LEAQ reap<>(SB), AX
-	MOVQ AX, init+16(FP)
+	MOVQ AX, init+24(FP)
 	RET

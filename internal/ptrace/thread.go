@@ -26,6 +26,7 @@ type Thread struct {
 	stopped  bool
 	gone     bool
 	puppet   bool        // options and mask are set for running our calls
+	confined bool        // our calls go through its seccomp filters
 	expected unix.Signal // a signal that Raise wants delivered
 }
 
@@ -39,11 +40,6 @@ func (t *Thread) settle() error {
 	switch t.event() {
 	case unix.PTRACE_EVENT_STOP:
 		return t.noteStop()
-	case unix.PTRACE_EVENT_EXEC:
-		// A thread that execs takes over its leader's id, and its own vanishes with no report.
-		if former, err := unix.PtraceGetEventMsg(t.Tid); err == nil && int(former) != t.Tid {
-			t.tracer.forget(t.tracer.thread(int(former)))
-		}
 	case 0:
 		signal = int(t.status.StopSignal())
 	}

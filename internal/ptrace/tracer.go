@@ -24,6 +24,7 @@ func init() { runtime.LockOSThread() }
 // Tracer is the set of threads attached during one Trace.
 type Tracer struct {
 	threads map[int]*Thread
+	groups  map[int][]*Thread // every thread that Attach has returned, by process
 }
 
 // Trace calls f, then resumes every thread that it left attached.
@@ -31,7 +32,7 @@ func Trace(f func(*Tracer) error) error {
 	done := make(chan error, 1)
 	go func() {
 		runtime.LockOSThread()
-		tr := &Tracer{threads: map[int]*Thread{}}
+		tr := &Tracer{threads: map[int]*Thread{}, groups: map[int][]*Thread{}}
 		err := f(tr)
 		if tr.resumeAll() {
 			runtime.UnlockOSThread()
@@ -61,18 +62,6 @@ func (tr *Tracer) resumeAll() (all bool) {
 	return all
 }
 
-// Attach asks a thread to stop. AwaitStops waits for it.
-func (tr *Tracer) Attach(pid, tid int) (*Thread, error) {
-	if err := request(unix.PTRACE_SEIZE, tid, 0, unix.PTRACE_O_TRACEEXEC); err != nil {
-		return nil, fmt.Errorf("attach to thread %d: %w", tid, err)
-	}
-	t := tr.thread(tid)
-	t.Pid = pid
-	// This fails only for a thread that has just died, which AwaitStops then sees.
-	_ = unix.PtraceInterrupt(tid)
-	return t, nil
-}
-
 // Attached returns a thread that is attached and alive, or nil.
 func (tr *Tracer) Attached(tid int) *Thread { return tr.threads[tid] }
 
@@ -90,26 +79,48 @@ func (tr *Tracer) Stopped() iter.Seq[*Thread] {
 // AwaitStops returns once every attached thread has stopped or ended. At the deadline it returns one
 // that has done neither, as happens in an uninterruptible wait.
 func (tr *Tracer) AwaitStops(deadline time.Time) (stuck *Thread, err error) {
-	for _, t := range tr.threads {
-		for start := time.Now(); !t.stopped && !t.gone; {
-			if t.reported {
-				if err := t.settle(); err != nil && !errors.Is(err, unix.ESRCH) {
-					return nil, err
-				}
+	// Waiting for one thread can undo another's stop, as an exec does its leader's.
+	for waited := true; waited; {
+		waited = false
+		for _, t := range tr.threads {
+			if t.stopped {
 				continue
 			}
-			if found, err := tr.collect(unix.WNOHANG); err != nil {
+			waited = true
+			if err := tr.awaitStop(t, deadline); err != nil {
 				return nil, err
-			} else if found {
-				continue
-			}
-			if time.Now().After(deadline) {
+			} else if !t.stopped && !t.gone {
 				return t, nil
 			}
-			pause(time.Since(start))
 		}
 	}
 	return nil, nil
+}
+
+func (tr *Tracer) awaitStop(t *Thread, deadline time.Time) error {
+	for start := time.Now(); !t.stopped && !t.gone; {
+		if t.reported {
+			if err := t.settle(); err != nil && !errors.Is(err, unix.ESRCH) {
+				return err
+			}
+			continue
+		}
+		switch found, err := tr.collect(unix.WNOHANG); {
+		case err != nil:
+			return err
+		case found:
+		case t.vanished():
+			// If it has called exec, it goes on under its leader's id.
+			if tr.forget(t); t.Tid != t.Pid {
+				tr.thread(t.Pid).stopped = false
+			}
+		case time.Now().After(deadline):
+			return nil
+		default:
+			pause(time.Since(start))
+		}
+	}
+	return nil
 }
 
 // pause stands in for the timeout that wait4 lacks: it yields at first, and then sleeps.
@@ -133,9 +144,14 @@ func (tr *Tracer) collect(flags int) (bool, error) {
 		return false, fmt.Errorf("wait for a stopped process: %w", err)
 	}
 	t := tr.thread(tid)
-	t.status, t.reported = status, true
+	t.status, t.reported, t.stopped = status, true, false
 	if !status.Stopped() {
 		tr.forget(t)
+	} else if t.event() == unix.PTRACE_EVENT_EXEC {
+		// A thread that execs takes over its leader's id, and its own vanishes with no report.
+		if former, err := unix.PtraceGetEventMsg(tid); err == nil && int(former) != tid {
+			tr.forget(tr.thread(int(former)))
+		}
 	}
 	return true, nil
 }

@@ -37,6 +37,9 @@ var unsavables = []struct {
 	{"seccomp", "seccomp", true},
 	{"chroot", "chroot", true},
 	{"traced", "trace", true},
+	{"no_descriptors", "hard limit", true},
+	{"stub", "has a mapping between", true},
+	{"main_exited", "outlived its main thread", true},
 }
 
 func TestRefusal(t *testing.T) {

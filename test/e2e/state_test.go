@@ -56,6 +56,16 @@ var states = []state{
 	{"stopped_children", "", true},
 	{"exec", "", false},
 	{"blocked_calls", "", true},
+	{"truncated_mapping", "", true},
+	{"seams", "", true},
+	{"lost_executable", "deleted", false},
+	{"lost_executable", "forbidden", false},
+	{"terminal_flow", "flowing", true},
+	{"terminal_flow", "key", true},
+	{"terminal_flow", "tcflow", true},
+	{"tight_limits", "address_space", true},
+	{"tight_limits", "soft_descriptors", true},
+	{"tight_limits", "high_descriptor", false},
 }
 
 func (s state) String() string { return strings.TrimSuffix(s.program+"-"+s.variant, "-") }
@@ -103,7 +113,7 @@ func TestState(t *testing.T) {
 	for _, state := range states {
 		t.Run(state.String(), func(t *testing.T) {
 			scenario := func(name string, play func(subject)) {
-				t.Run(name, func(t *testing.T) { play(state.setUp(newBox(t))) })
+				t.Run(name, func(t *testing.T) { play(state.setUp(newBox(t).withoutRestarts())) })
 			}
 			scenario("checkpoint", checkpointAlone)
 			scenario("automatic", func(s subject) { wreckAndRollBack(s, automatic) })

@@ -16,6 +16,8 @@
 #include <sys/socket.h>
 #include <sys/timerfd.h>
 
+#define IN_STUB ((void *)0x100000)
+
 enum { HELD = 30, KEY = 0x5eed };
 
 static struct helper child = {"child"};
@@ -69,6 +71,40 @@ static void observe_root(void)
 	SAME(access("/proc", F_OK));
 }
 
+static void use_up_descriptors(void)
+{
+	MUST(setrlimit(RLIMIT_NOFILE, &(struct rlimit){HELD, HELD}));
+	while (dup(0) >= 0)
+		;
+}
+
+static void observe_room(void)
+{
+	SAME(close(dup(0)));
+}
+
+static void take_the_stubs_place(void)
+{
+	MUST(mmap(IN_STUB, PAGE, PROT_READ, MAP_PRIVATE | MAP_FIXED, open_object(), 0));
+}
+
+static void observe_the_stubs_place(void)
+{
+	SAME(strcmp(protection_at(IN_STUB), "r--p") == 0);
+}
+
+static void *idle(void *unused)
+{
+	pause();
+	return NULL;
+}
+
+static void end_main_thread(void)
+{
+	pthread_create(&(pthread_t){0}, NULL, idle, NULL);
+	syscall(SYS_exit, 0);
+}
+
 static bool wants_lock(void)
 {
 	return variant("flock") || variant("record_lock") || variant("ofd_lock");
@@ -77,7 +113,7 @@ static bool wants_lock(void)
 void set_up(void)
 {
 	slot = map_slot(0, PAGE, PROT_NONE, MAP_PRIVATE, -1);
-	if (wants_lock() || variant("chroot") || variant("traced"))
+	if (wants_lock() || variant("chroot") || variant("traced") || variant("no_descriptors") || variant("stub") || variant("main_exited"))
 		start_process(&child);
 }
 
@@ -96,6 +132,12 @@ void observe(void)
 		call(&child, observe_lock);
 	if (variant("chroot"))
 		call(&child, observe_root);
+	if (variant("no_descriptors"))
+		call(&child, observe_room);
+	if (variant("stub"))
+		call(&child, observe_the_stubs_place);
+	if (variant("main_exited"))
+		SAME(state_of(child.id) == 'Z');
 	if (variant("traced"))
 		SAME_TEXT(status_field(child.id, "TracerPid"));
 }
@@ -148,6 +190,14 @@ void wreck(void)
 		add_filter();
 	if (variant("chroot"))
 		call(&child, enter_jail);
+	if (variant("no_descriptors"))
+		call(&child, use_up_descriptors);
+	if (variant("stub"))
+		call(&child, take_the_stubs_place);
+	if (variant("main_exited")) {
+		send_call(&child, end_main_thread);
+		AWAIT(state_of(child.id) == 'Z');
+	}
 	if (variant("traced"))
 		MUST(ptrace(PTRACE_SEIZE, child.id, 0, 0));
 }
