@@ -2,6 +2,7 @@
 #include "guest.h"
 
 static char *memory;
+static bool split;
 
 void set_up(void)
 {
@@ -16,12 +17,14 @@ void observe(void)
 
 void exercise(void)
 {
-	MUST(mremap(memory, 4 * PAGE, 8 * PAGE, 0));
+	if (!split)
+		MUST(mremap(memory, 4 * PAGE, 8 * PAGE, 0));
 }
 
 void wreck(void)
 {
 	char *piece = map_slot(1, PAGE, READ_WRITE, MAP_PRIVATE, -1);
+	split = true;
 	fill(piece, PAGE, 2);
 	MUST(mremap(piece, PAGE, PAGE, MREMAP_MAYMOVE | MREMAP_FIXED, memory + PAGE));
 }
