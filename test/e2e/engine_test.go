@@ -63,6 +63,19 @@ func TestCallsOutlastCheckpoints(t *testing.T) {
 	}
 }
 
+func TestAWaitExpiresAmidRefusals(t *testing.T) {
+	b := newBox(t)
+	pid := b.start("restless", "wait_in_epoll")
+	eventually(t, "a first round", func() (any, bool) { return "none", b.rounds(pid) > 0 })
+	goal := b.rounds(pid) + 2
+	eventually(t, "two more rounds", func() (any, bool) {
+		_, err := b.Checkpoint(limited(t), client.CheckpointOptions{})
+		failsWith(t, "the checkpoint", err, client.ErrRefused, "epoll")
+		done := b.rounds(pid)
+		return done, done >= goal
+	})
+}
+
 func TestStopsAmidBirthsAndDeaths(t *testing.T) {
 	for _, activity := range []string{"spawn", "exec_in_leader", "exec_in_thread", "exit_in_thread", "kill_sibling"} {
 		t.Run(activity, func(t *testing.T) {

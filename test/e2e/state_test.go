@@ -60,6 +60,7 @@ var states = []state{
 	{"seams", "", true},
 	{"lost_executable", "deleted", false},
 	{"lost_executable", "forbidden", false},
+	{"full_terminal", "", true},
 	{"terminal_flow", "flowing", true},
 	{"terminal_flow", "key", true},
 	{"terminal_flow", "tcflow", true},

@@ -3,6 +3,7 @@
 #include "guest.h"
 #include <linux/futex.h>
 #include <spawn.h>
+#include <sys/epoll.h>
 #include <sys/random.h>
 #include <sys/uio.h>
 #include <termios.h>
@@ -134,6 +135,7 @@ static long now_ms(void)
 
 static void wait_for_signal(void) { EXPECT_EXPIRY(sigtimedwait(only(SIGUSR1), NULL, &limit), EAGAIN); }
 static void wait_in_poll(void) { EXPECT_EXPIRY(poll(NULL, 0, WAIT_MS), 0); }
+static void wait_in_epoll(void) { EXPECT_EXPIRY(epoll_wait(epoll_create1(0), &(struct epoll_event){0}, 1, WAIT_MS), 0); }
 static void wait_on_futex(void) { EXPECT_EXPIRY(syscall(SYS_futex, &(int){0}, FUTEX_WAIT_PRIVATE, 0, &limit), ETIMEDOUT); }
 
 #define ACTIVITY(name) {#name, name}
@@ -143,7 +145,7 @@ static const struct {
 } activities[] = {
 	ACTIVITY(spawn), ACTIVITY(exec_in_leader), ACTIVITY(exec_in_thread), ACTIVITY(exit_in_thread), ACTIVITY(kill_sibling),
 	ACTIVITY(write_vectors), ACTIVITY(write_terminal), ACTIVITY(read_random), ACTIVITY(get_random),
-	ACTIVITY(wait_for_signal), ACTIVITY(wait_in_poll), ACTIVITY(wait_on_futex),
+	ACTIVITY(wait_for_signal), ACTIVITY(wait_in_poll), ACTIVITY(wait_in_epoll), ACTIVITY(wait_on_futex),
 };
 static void (*one_round)(void);
 
