@@ -16,6 +16,12 @@ static int ends[2];
 static volatile long rounds;
 static char *volatile failure;
 
+// A child must not inherit an answer that is being written, since its reader deletes it.
+static pthread_mutex_t answering = PTHREAD_MUTEX_INITIALIZER;
+
+static void hold_answers(void) { pthread_mutex_lock(&answering); }
+static void allow_answers(void) { pthread_mutex_unlock(&answering); }
+
 static void *idle(void *unused)
 {
 	for (;;)
@@ -40,7 +46,9 @@ static void expect_status(pid_t child, int wanted)
 static void spawn(void)
 {
 	pid_t child;
+	hold_answers();
 	EXPECT(posix_spawn(&child, self, NULL, NULL, (char *[]){self, "quit", NULL}, environ), 0);
+	allow_answers();
 	expect_status(child, 0);
 }
 
@@ -185,8 +193,12 @@ int main(int argc, char **argv)
 		fill(sent, MIB, 1);
 		start(receive);
 	}
+	pthread_atfork(hold_answers, allow_answers, NULL);
 	start(repeat);
-	for (answer();; answer()) {
+	for (;;) {
+		hold_answers();
+		answer();
+		allow_answers();
 		next_request();
 		snprintf(reported, sizeof reported, "%s", failure ?: text("%ld", rounds));
 	}
