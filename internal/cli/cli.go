@@ -110,7 +110,12 @@ func connected(body func(cmd *cobra.Command, daemon *client.Client, args []strin
 // interruptible is for commands that must clean up: a signal ends their context, not the process.
 func interruptible(cmd *cobra.Command) (context.Context, context.CancelFunc) {
 	ctx, cancel := context.WithCancel(cmd.Context())
-	signalled, stop := signal.NotifyContext(ctx, syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGPIPE)
+	signalled, stop := signal.NotifyContext(ctx, syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP)
+	survivePipes()
 	context.AfterFunc(signalled, cancel)
 	return ctx, stop
 }
+
+// survivePipes turns a write to a closed stdout into an error. SIGPIPE itself says nothing, since the
+// daemon's socket raises it too.
+func survivePipes() { signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE) }

@@ -69,6 +69,6 @@ func shutdownCommand() *cobra.Command {
 			return err
 		},
 	}
-	cmd.Flags().BoolVar(&force, "force", false, "stop even if a sandbox's present files cannot be saved")
+	cmd.Flags().BoolVar(&force, "force", false, "stop even if the disk is full, or a sandbox's present files cannot be saved")
 	return cmd
 }

@@ -2,6 +2,7 @@ package cli
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"os/signal"
@@ -28,7 +29,9 @@ type foreground struct {
 
 func (f foreground) run(cmd *cobra.Command) error {
 	exit, err := f.wait(cmd.Context())
-	if err != nil {
+	if errors.Is(err, syscall.EPIPE) {
+		return exitStatus(128 + syscall.SIGPIPE)
+	} else if err != nil {
 		return err
 	}
 	if exit.Note != "" {
@@ -45,7 +48,8 @@ func (f foreground) wait(ctx context.Context) (*v1.Exit, error) {
 	defer signal.Stop(signals)
 	if f.terminal {
 		// Dying of SIGHUP or SIGPIPE would leave the terminal raw.
-		signal.Notify(signals, syscall.SIGWINCH, syscall.SIGHUP, syscall.SIGPIPE)
+		signal.Notify(signals, syscall.SIGWINCH, syscall.SIGHUP)
+		survivePipes()
 	}
 	if f.terminal && stdinIsTerminal() {
 		stdin := int(os.Stdin.Fd())

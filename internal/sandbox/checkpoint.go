@@ -11,6 +11,8 @@ import (
 	"time"
 	"unicode"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/deltabox/deltabox/internal/container"
 	"github.com/deltabox/deltabox/internal/deltacr"
 	"github.com/deltabox/deltabox/internal/deltafs"
@@ -198,7 +200,7 @@ func (l *layerSwitch) commit(in *instance) error {
 }
 
 // saveForShutdown needs the sandbox to be acquired. It warns if only the files could be saved.
-func (s *Sandbox) saveForShutdown() (warning string, err error) {
+func (s *Sandbox) saveForShutdown(force bool) (warning string, err error) {
 	in := s.alive()
 	if in == nil {
 		return s.rescueFiles()
@@ -209,6 +211,10 @@ func (s *Sandbox) saveForShutdown() (warning string, err error) {
 	_, lost := s.checkpoint(in, options)
 	if in = s.alive(); lost == nil || in == nil {
 		return "", lost
+	}
+	// The user can make room, and then lose nothing.
+	if !force && (errors.Is(lost, unix.ENOSPC) || errors.Is(lost, unix.EDQUOT)) {
+		return "", fmt.Errorf("checkpoint %s: %w", s.Name, lost)
 	}
 	options.FilesOnly = true
 	if _, err := s.checkpoint(in, options); err != nil {

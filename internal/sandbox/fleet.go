@@ -116,7 +116,8 @@ func (f *Fleet) destroy(s *Sandbox) error {
 }
 
 // Shutdown checkpoints the running sandboxes and closes the fleet. The warnings say what was lost.
-// Unless forced, it fails and leaves everything running if some sandbox's files cannot be saved.
+// Unless forced, it fails and leaves everything running if the disk is full, or some sandbox's files
+// cannot be saved.
 func (f *Fleet) Shutdown(force bool) (warnings []string, err error) {
 	f.mu.Lock()
 	closing, all := f.closing, slices.Collect(maps.Values(f.byName))
@@ -131,7 +132,7 @@ func (f *Fleet) Shutdown(force bool) (warnings []string, err error) {
 	}
 	var saved []*Sandbox
 	for _, s := range all {
-		warning, err := s.saveForShutdown()
+		warning, err := s.saveForShutdown(force)
 		if err != nil && !force {
 			f.mu.Lock()
 			defer f.mu.Unlock()

@@ -272,6 +272,9 @@ __deltabox_bind() {
 __deltabox_bind '"\e[7770~": "\e[7771~\e[7772~\e[7773~"'
 __deltabox_bind -x '"\e[7771~": { __deltabox_stash; } 2>/dev/null'
 __deltabox_bind -x '"\e[7773~": { __deltabox_unstash; } 2>/dev/null'
+# An abort can cut the first stash short, and must not leave the middle step unbound.
+__deltabox[step]=accept-line
+__deltabox_bind '"\e[7772~": accept-line'
 __deltabox_guard
 __deltabox[prompt_at]=${__deltabox[number]@P}
 # Returning would put PIPESTATUS back as it was before any command, which leaves it empty for good.

@@ -114,3 +114,18 @@ func TestFailedCheckpointRecordsNoCommandTwice(t *testing.T) {
 	command.exit()
 	equal(t, "the commands", b.checkpoint().Commands, []*v1.Command{{Argv: []string{"cat"}, ExitCode: new(int32(0))}})
 }
+
+func TestShutdownOnAFullDiskKeepsProcesses(t *testing.T) {
+	d := daemonOnSmallDisk(t)
+	b := d.newBox(t, client.CreateOptions{})
+	// The journal's first block then has room for a checkpoint of files alone, but not of these processes.
+	b.checkpoint()
+	for range 10 {
+		b.detach("sleep", "1000")
+	}
+	ballast := fillDisk(t, d.address)
+	_, err := d.Shutdown(limited(t), false)
+	failsWith(t, "a shutdown on a full disk", err, client.ErrExhausted, "space|full", "--force")
+	equal(t, "the processes", len(b.processes()), 10)
+	must(t, os.Remove(ballast))
+}
