@@ -76,6 +76,8 @@ var byArgument = []struct {
 		oneOf(fail|uint32(unix.EINVAL), unix.MADV_FREE, madvGuardInstall),
 		oneOf(notify, unix.MADV_DONTFORK, unix.MADV_DOFORK, unix.MADV_WIPEONFORK, unix.MADV_KEEPONFORK),
 	}, allow},
+	// Nothing shows that a descriptor has a dnotify watch.
+	{unix.SYS_FCNTL, 1, []test{oneOf(fail|uint32(unix.EINVAL), unix.F_NOTIFY)}, allow},
 	{unix.SYS_MLOCK, 0, nil, notify},
 	{unix.SYS_MLOCK2, 0, nil, notify},
 	{unix.SYS_MUNLOCK, 0, nil, notify},

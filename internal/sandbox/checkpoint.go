@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io/fs"
 	"log"
+	"slices"
 	"strings"
 	"time"
 	"unicode"
@@ -81,6 +82,9 @@ func (s *Sandbox) checkpoint(in *instance, options CheckpointOptions) (*store.Ch
 			t.keep()
 		}
 	}
+	if s.orphans = append(s.orphans, t.newLayers...); err == nil {
+		s.orphans = slices.DeleteFunc(s.orphans, func(layer string) bool { return slices.Contains(t.Layers, layer) })
+	}
 	if t.broken != nil {
 		log.Printf("%s restarts, because its processes could not be moved to the new layers: %v", s.Name, t.broken)
 		const why = "the sandbox restarted after a checkpoint"
@@ -92,18 +96,30 @@ func (s *Sandbox) checkpoint(in *instance, options CheckpointOptions) (*store.Ch
 		}
 	}
 	if err != nil {
+		s.discardOrphans()
 		return nil, err
 	}
 	in.pages.Expect(int(t.MemoryBytes / kernel.PageSize))
 	return t.Checkpoint, nil
 }
 
+// discardOrphans gives back the space of those that the live files no longer stand on.
+func (s *Sandbox) discardOrphans() {
+	if in := s.running.Load(); in != nil && len(s.orphans) > 0 {
+		var err error
+		if s.orphans, err = in.volume.Discard(s.orphans); err != nil {
+			log.Printf("%s keeps a layer that it does not need: %v", s.Name, err)
+		}
+	}
+}
+
 // taking is a checkpoint in the making.
 type taking struct {
 	*instance
 	*store.Checkpoint
-	capture  *deltacr.Capture
-	recorded int // how much of the history it has
+	capture   *deltacr.Capture
+	newLayers []string // of every attempt
+	recorded  int      // how much of the history it has
 	// broken says why the processes had to be killed once they were saved.
 	broken error
 }
@@ -111,7 +127,9 @@ type taking struct {
 func (t *taking) saveFiles(*deltacr.Stopped) (err error) {
 	t.Processes = new(deltacr.State)
 	t.History, t.recorded, _, _ = t.commands.snapshot()
-	t.Layers, t.NewLayer, err = t.volume.Snapshot()
+	if t.Layers, t.NewLayer, err = t.volume.Snapshot(); t.NewLayer != "" {
+		t.newLayers = append(t.newLayers, t.NewLayer)
+	}
 	return err
 }
 
@@ -145,7 +163,7 @@ func (t *taking) saveAll(stopped *deltacr.Stopped) error {
 		defer stopped.KillAll()
 	}
 	if t.Layers = t.volume.Layers(); changed {
-		t.NewLayer = files.Fresh
+		t.NewLayer, t.newLayers = files.Fresh, append(t.newLayers, files.Fresh)
 	}
 	t.Processes, t.MemoryBytes, err = t.capture.Finish(t.Layers)
 	return err

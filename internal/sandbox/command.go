@@ -47,7 +47,6 @@ type Command struct {
 	place    int // in the history, from 1
 	input    *deltacr.Port
 	pumps    []*pump
-	timeout  time.Duration
 	timedOut bool
 	exit     Exit
 	// inputEnded says that the caller has sent all its input, and midLine that it has left a line open.
@@ -136,7 +135,7 @@ func (c *Command) limit(timeout time.Duration) {
 }
 
 func (c *Command) limitLocked(timeout time.Duration) {
-	if c.timeout = timeout; timeout == 0 {
+	if c.Timeout = timeout; timeout == 0 {
 		return
 	}
 	go func() {

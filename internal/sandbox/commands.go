@@ -126,9 +126,7 @@ func (cs *commands) snapshot() (history []store.Command, recorded int, running [
 	}
 	// A command that ends from here on belongs to the next checkpoint too.
 	for _, c := range cs.running {
-		if c.place = 0; c.timeout != 0 {
-			cs.sandbox.timeouts[c.ID] = c.timeout
-		}
+		c.place = 0
 	}
 	return history, cs.dropped + len(cs.history), running, shell
 }
@@ -170,7 +168,7 @@ func (cs *commands) restore(target *store.Checkpoint, revived []*deltacr.Port) {
 			c = cs.newCommand(saved.Command)
 			c.Running, cs.running[saved.ID] = saved, c
 			c.leave()
-			c.limitLocked(cs.sandbox.timeouts[c.ID])
+			c.limitLocked(saved.Timeout)
 		}
 		c.Status = saved.Status
 		if port := take(saved.Status); port != nil {

@@ -50,6 +50,7 @@ func (s *Sandbox) Rollback(ctx context.Context, name string, strategy deltacr.St
 	if err != nil {
 		return nil, fmt.Errorf("roll back %s to %s: %w", s.Name, target.ID, err)
 	}
+	s.discardOrphans()
 	if err := s.tree.SetHead(target); err != nil {
 		done.Warnings = append(done.Warnings, fmt.Sprintf("the new head could not be written down: %v", err))
 	}

@@ -29,8 +29,8 @@ type Sandbox struct {
 	busy     lock
 	unusable error
 	running  atomic.Pointer[instance]
-	// timeouts has those of the commands that checkpoints hold, for when a rollback brings one back.
-	timeouts map[uint64]time.Duration
+	// orphans are the layers of checkpoints that failed after their files were saved.
+	orphans []string
 }
 
 // instance is a sandbox while it runs.
@@ -47,7 +47,7 @@ type instance struct {
 }
 
 func (f *Fleet) newSandbox(record store.Record) *Sandbox {
-	return &Sandbox{Record: record, fleet: f, whole: newLock(), busy: newLock(), timeouts: map[uint64]time.Duration{}}
+	return &Sandbox{Record: record, fleet: f, whole: newLock(), busy: newLock()}
 }
 
 // useWhole is use, once no copy is under way.

@@ -42,6 +42,7 @@ type Running struct {
 	Command Command
 	ID      uint64
 	Pid     int32
+	Timeout time.Duration
 	// A terminal is both Stdin and Stdout. Only a line has Status.
 	Stdin, Stdout, Stderr, Status uint64
 }

@@ -129,3 +129,22 @@ func TestShutdownOnAFullDiskKeepsProcesses(t *testing.T) {
 	equal(t, "the processes", len(b.processes()), 10)
 	must(t, os.Remove(ballast))
 }
+
+func TestRollbackFreesTheFilesOfAFailedCheckpoint(t *testing.T) {
+	d := daemonOnSmallDisk(t)
+	b := d.newBox(t, client.CreateOptions{})
+	first := b.checkpoint()
+	b.sh("head -c 64M /dev/zero >big")
+	ballast := fillDisk(t, d.address)
+	// The files are frozen by a rename, and then the journal has no room.
+	_, err := b.Checkpoint(limited(t), client.CheckpointOptions{Metadata: bytes.Repeat([]byte("1"), 1<<19)})
+	failsWith(t, "a checkpoint on a full disk", err, client.ErrExhausted, "store the checkpoint")
+	equal(t, "the file after the failure", b.sh("wc -c <big"), fmt.Sprint(64<<20))
+	b.rollback(first, automatic)
+	eventually(t, "the space to come back", func() (any, bool) {
+		var disk syscall.Statfs_t
+		must(t, syscall.Statfs(d.address, &disk))
+		return disk.Bavail, int64(disk.Bavail)*disk.Bsize > 48<<20
+	})
+	must(t, os.Remove(ballast))
+}

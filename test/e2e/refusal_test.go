@@ -107,3 +107,16 @@ func TestShutdownKeepsTheFilesOfAnUnsavableSandbox(t *testing.T) {
 	s.rollback(s.saved, automatic)
 	s.expectIntact("after a rollback to before the object")
 }
+
+func TestCallsThatMakeUndetectableStateFail(t *testing.T) {
+	const program = `
+import errno, fcntl, mmap, os
+for call in (lambda: fcntl.fcntl(os.open(".", os.O_RDONLY), fcntl.F_NOTIFY, fcntl.DN_CREATE),
+             lambda: mmap.mmap(-1, 4096, mmap.MAP_PRIVATE).madvise(mmap.MADV_FREE)):
+    try:
+        call()
+    except OSError as error:
+        print(errno.errorcode[error.errno])
+`
+	equal(t, "the errors of dnotify and MADV_FREE", newBox(t).sh(`/usr/bin/python3 -c "$1"`, program), "EINVAL\nEINVAL")
+}
