@@ -227,6 +227,9 @@ func (b *box) expectChanged(want bool) {
 
 // awaitMerges makes the next freeze adopt whatever merge is under way.
 func (b *box) awaitMerges() {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.startUpkeep()
 	c := b.compactor
 	c.mu.Lock()
 	for c.running > 0 {
