@@ -45,7 +45,7 @@ func (s *Sandbox) Checkpoint(ctx context.Context, options CheckpointOptions) (c 
 	case len(options.Metadata) > maxMetadata:
 		return nil, fail(ErrLimit, "metadata can have %d bytes, not %d", maxMetadata, len(options.Metadata))
 	case options.Metadata != "" && !json.Valid([]byte(options.Metadata)):
-		return nil, invalid("the metadata is not valid JSON")
+		return nil, invalid("the metadata is not valid JSON: %v", json.Unmarshal([]byte(options.Metadata), new(json.RawMessage)))
 	}
 	err = s.useWhole(ctx, func(in *instance) error {
 		if taken := s.tree.Find(options.Label); taken != nil {
