@@ -12,9 +12,6 @@ import (
 	"time"
 	"unicode"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/deltabox/deltabox/internal/container"
 	"github.com/deltabox/deltabox/internal/deltacr"
 	"github.com/deltabox/deltabox/internal/deltafs"
 	"github.com/deltabox/deltabox/internal/kernel"
@@ -174,79 +171,4 @@ func (t *taking) keep() {
 		t.capture.Keep()
 	}
 	t.commands.forgetHistory(t.recorded)
-}
-
-// layerSwitch is a new mount and the root made from it. The zero value stays on the present ones.
-type layerSwitch struct {
-	*deltafs.Switch
-	root *container.Root
-}
-
-func (l *layerSwitch) begin(c *container.Container, prepare func(deltafs.Hold) (*deltafs.Switch, error), hold deltafs.Hold) (err error) {
-	if l.Switch, err = prepare(hold); err == nil {
-		l.root, err = c.NewRoot(l.Mount.Root)
-	}
-	return err
-}
-
-func (l *layerSwitch) rootIn(c *container.Container) *container.Root {
-	if l.root == nil {
-		return c.Root()
-	}
-	return l.root
-}
-
-func (l *layerSwitch) abort() error {
-	if l.root != nil {
-		l.root.Close()
-	}
-	if l.Switch == nil {
-		return nil
-	}
-	return l.Abort()
-}
-
-func (l *layerSwitch) commit(in *instance) error {
-	if l.Switch == nil {
-		return nil
-	}
-	if in.container.Root() != l.root {
-		l.root.Close()
-	}
-	l.Commit()
-	return in.volume.Settle()
-}
-
-// saveForShutdown needs the sandbox to be acquired. It warns if only the files could be saved.
-func (s *Sandbox) saveForShutdown(force bool) (warning string, err error) {
-	in := s.alive()
-	if in == nil {
-		return s.rescueFiles()
-	} else if s.restsAtHead(in) {
-		return "", nil
-	}
-	options := CheckpointOptions{Metadata: `{"reason":"shutdown"}`}
-	_, lost := s.checkpoint(in, options)
-	if in = s.alive(); lost == nil || in == nil {
-		return "", lost
-	}
-	// The user can make room, and then lose nothing.
-	if !force && (errors.Is(lost, unix.ENOSPC) || errors.Is(lost, unix.EDQUOT)) {
-		return "", fmt.Errorf("checkpoint %s: %w", s.Name, lost)
-	}
-	options.FilesOnly = true
-	if _, err := s.checkpoint(in, options); err != nil {
-		return "", fmt.Errorf("checkpoint %s: %w", s.Name, err)
-	}
-	return fmt.Sprintf("%s lost its processes, and kept its files: %v", s.Name, lost), nil
-}
-
-// restsAtHead reports whether a checkpoint would hold nothing new.
-func (s *Sandbox) restsAtHead(in *instance) bool {
-	if head := s.tree.Head(); head != nil && len(head.Processes.Processes) > 0 {
-		return false
-	}
-	idle := len(in.engine.List()) == 0
-	same, err := in.volume.At(s.headLayers())
-	return idle && same && err == nil
 }

@@ -1,0 +1,128 @@
+package deltacr
+
+import (
+	"errors"
+	"slices"
+
+	"github.com/deltabox/deltabox/internal/ptrace"
+)
+
+// trim ends the threads that a live process should not have, and then notes what it has written.
+func (r *Restore) trim(m *member) error {
+	if m.blank {
+		return nil
+	}
+	threads := len(m.threads)
+	if err := m.endThreads(m.target); err != nil {
+		return err
+	}
+	anonymous, files, err := m.suspects(len(m.threads) != threads)
+	if m.stale = anonymous.union(files); err == nil && m.remapping.empty() {
+		m.finishPages = r.startRestoring(m.process, m.target.Memory, m.stale)
+	}
+	return err
+}
+
+// reconcile gives a process the target's mappings, descriptors, directory, pages and threads.
+func (r *Restore) reconcile(m *member) error {
+	l, now := r.newLoans(m.process, m.target.Descriptors), &m.now.Threads[0]
+	remapped := !m.remapping.empty()
+	if remapped {
+		dropRseq(&l.batch, now)
+	}
+	var missing []Descriptor
+	if r.sources != nil {
+		missing = r.closeStaleDescriptors(m, l)
+	}
+	m.remapping.add(l, func(mapping Mapping) int { return r.contents[contentOf(mapping)] })
+	if m.blank {
+		exe := l.lend(r.contents[content{file: m.target.Exe}])
+		setLayout(&l.batch, m.target, exe)
+		l.close(exe)
+	} else if m.now.Layout != m.target.Layout {
+		setLayout(&l.batch, m.target, -1)
+	}
+	if m.setDir {
+		l.changeDir(r.dirs[m.target.Dir])
+	}
+	r.restoreForeground(m, l)
+	for _, d := range missing {
+		l.install(r.sources[d.File].fd, d.Number, d.CloseOnExec)
+	}
+	if err := l.run(); err != nil {
+		return err
+	}
+	if remapped {
+		if err := r.settleMappings(m); err != nil {
+			return err
+		}
+		m.finishPages = r.startRestoring(m.process, m.target.Memory, m.stale)
+	}
+	return r.startThreads(m.process, m.target)
+}
+
+func (r *Restore) awaitPages(m *member) error {
+	if m.finishPages == nil {
+		return nil
+	}
+	var b ptrace.Batch
+	if r.moving {
+		restoreRseq(&b, &m.now.Threads[0], m.target.Threads[0].Rseq)
+	}
+	return inOrder(m.finishPages, func() error { return m.run(&b) })
+}
+
+func (r *Restore) settleMappings(m *member) error {
+	if err := m.finishRemapping(&m.remapping, m.target); err != nil {
+		return err
+	}
+	again := m.rejoining(m.target)
+	if again.empty() {
+		return nil
+	}
+	l := r.newLoans(m.process, nil)
+	again.add(l, nil)
+	return inOrder(l.run, func() error { return m.finishRemapping(&again, m.target) })
+}
+
+func (r *Restore) reconcileJob(m *member) error {
+	// Ending a process can orphan a group, which continues its stopped members.
+	if m.now.Job.same(m.target.Job) && (m.target.Job.StopSignal == 0 || r.outcome.Ended == 0) {
+		return nil
+	}
+	return m.restoreJob(m.target.Job)
+}
+
+// finish restores what must wait until a process needs no more privileges and gets no more signals.
+func (r *Restore) finish(m *member) error {
+	for i, t := range slices.Backward(m.threads) {
+		var b ptrace.Batch
+		now := &m.now.Threads[i]
+		wanted := m.target.thread(now.Tid)
+		if m.blank {
+			wanted.Credentials.assume(&b)
+		}
+		restoreRseq(&b, now, wanted.Rseq)
+		err := restoreThreadSettings(&b, t, &now.Settings, &wanted.Settings)
+		if i == 0 {
+			m.restoreActions(&b, m.target.Actions)
+			m.restoreTimers(&b, [len(m.now.Timers)]timer{})
+			err = errors.Join(err, m.restoreSettings(&b, &m.target.Settings))
+		}
+		if err := errors.Join(err, runIn(t, &b)); err != nil {
+			return err
+		}
+	}
+	// The timers stand still until the queues are right, so that no signal of theirs is lost or added.
+	var b ptrace.Batch
+	m.restoreTimers(&b, m.target.Timers)
+	if err := inOrder(func() error { return m.restorePending(m.target) }, func() error { return m.run(&b) }); err != nil {
+		return err
+	}
+	for i, t := range m.threads {
+		if err := r.restoreRegisters(t, m.target.thread(m.now.Threads[i].Tid)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
