@@ -2,6 +2,7 @@ package client
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -49,7 +50,12 @@ func (s *Sandbox) CopyOut(ctx context.Context, source, target string) error {
 	}
 	defer stream.Close()
 	defer cancel()
-	receiver := &tarReceiver{stream: stream}
+	receiver := archive.FromChunks(nil, func() ([]byte, error) {
+		if !stream.Receive() {
+			return nil, cmp.Or(stream.Err(), io.EOF)
+		}
+		return stream.Msg().Tar, nil
+	})
 	if err = archive.Unpack(receiver, target, s.client.notice); err == nil {
 		_, err = io.Copy(io.Discard, receiver)
 	}
@@ -68,24 +74,4 @@ func (s *tarSender) Write(data []byte) (int, error) {
 	}
 	s.next.Reset()
 	return len(data), nil
-}
-
-type tarReceiver struct {
-	stream *connect.ServerStreamForClient[v1.CopyOutResponse]
-	unread []byte
-}
-
-func (r *tarReceiver) Read(data []byte) (int, error) {
-	for len(r.unread) == 0 {
-		if !r.stream.Receive() {
-			if err := r.stream.Err(); err != nil {
-				return 0, err
-			}
-			return 0, io.EOF
-		}
-		r.unread = r.stream.Msg().Tar
-	}
-	n := copy(data, r.unread)
-	r.unread = r.unread[n:]
-	return n, nil
 }

@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/deltabox/deltabox/internal/kernel"
 )
 
 type inode struct{ device, number uint64 }
@@ -107,7 +109,7 @@ func (p *packer) add(f *os.File, path, name string) error {
 
 func (p *packer) addContents(f *os.File, header *tar.Header) error {
 	// Opening the name again could meet a FIFO or a link that has replaced the file.
-	contents, err := os.Open(fmt.Sprintf("/proc/self/fd/%d", fdOf(f)))
+	contents, err := os.Open(kernel.DescriptorPath(fdOf(f)))
 	if err != nil {
 		return err
 	}

@@ -10,6 +10,8 @@ import (
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/deltabox/deltabox/internal/kernel"
 )
 
 // IDs is how many user and group ids a sandbox has.
@@ -80,10 +82,7 @@ func (c *Container) IDBase() uint32 { return c.config.IDBase }
 func (c *Container) InitPid() int { return c.init.Pid }
 
 // Alive reports whether init is running.
-func (c *Container) Alive() bool {
-	n, _ := unix.Poll([]unix.PollFd{{Fd: int32(c.initFd), Events: unix.POLLIN}}, 0)
-	return n <= 0
-}
+func (c *Container) Alive() bool { return !kernel.Ready(c.initFd, unix.POLLIN) }
 
 // Close ends every process in the container and releases it.
 func (c *Container) Close() error {

@@ -117,17 +117,7 @@ func (c *Container) bootInit() error {
 		if err != nil {
 			return err
 		}
-		self := procfs.Process(init.Pid)
-		mem, err := self.Open("mem", unix.O_RDWR)
-		if err != nil {
-			return err
-		}
-		defer unix.Close(mem)
-		maps, err := self.Maps()
-		if err != nil {
-			return err
-		}
-		if err := init.InstallStub(maps, mem); err != nil {
+		if err := init.LoadStub(); err != nil {
 			return fmt.Errorf("start init: %w", err)
 		}
 

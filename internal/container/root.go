@@ -10,6 +10,8 @@ import (
 	"sync"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/deltabox/deltabox/internal/kernel"
 )
 
 // ErrMissedWriter means that a file on the root that was just left is still open for writing.
@@ -73,7 +75,7 @@ func (c *Container) resolveMountPoints(tree int) error {
 		if err != nil {
 			return fmt.Errorf("find the mount point %s: %w", m.path, err)
 		}
-		c.fixed[i].path, err = os.Readlink(fmt.Sprintf("/proc/self/fd/%d", fd))
+		c.fixed[i].path, err = os.Readlink(kernel.DescriptorPath(fd))
 		if err := errors.Join(err, unix.Close(fd)); err != nil {
 			return err
 		}

@@ -161,10 +161,7 @@ func (c *Container) listen(fd int, err error) error {
 func (c *Container) answerNotifications(fd uintptr) (finished bool) {
 	for {
 		// Receiving blocks whatever the descriptor's flags say.
-		waiting := []unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}
-		if _, err := unix.Poll(waiting, 0); err != nil {
-			continue
-		} else if waiting[0].Revents&unix.POLLIN == 0 {
+		if !kernel.Ready(int(fd), unix.POLLIN) {
 			return false
 		}
 		var notification [10]uint64

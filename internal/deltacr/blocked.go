@@ -80,7 +80,7 @@ func (s *Stopped) rewind(t *ptrace.Thread, known blockedCall) error {
 func (s *Stopped) finishInStub(t *ptrace.Thread, divert func() error) error {
 	err, tried := s.stubs[t.Pid]
 	if !tried {
-		err = installStub(t)
+		err = t.LoadStub()
 		s.stubs[t.Pid] = err
 	}
 	if err == nil {

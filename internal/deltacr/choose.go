@@ -1,7 +1,6 @@
 package deltacr
 
 import (
-	"errors"
 	"slices"
 
 	"golang.org/x/sys/unix"
@@ -9,13 +8,15 @@ import (
 	"github.com/deltabox/deltabox/internal/ptrace"
 )
 
-// ErrNotPatchable is wrapped by the refusal of PatchOnly.
-var ErrNotPatchable = errors.New("it cannot be rolled back in place")
+// NotPatchable is the refusal of PatchOnly.
+func NotPatchable(reason string) error {
+	return refuse("%s, so it cannot be rolled back in place", reason)
+}
 
 // choose decides for each family whether it is patched or rebuilt.
 func (r *Restore) choose(strategy Strategy) error {
 	family, rebuilt := families(r.target.Processes), map[int32]bool{}
-	var firstReason error
+	var firstReason string
 	// sift drops the families that have a member for which obstacle gives a reason.
 	sift := func(obstacle func(*member, *process) string) (survivors []*process) {
 		for _, m := range r.members {
@@ -23,8 +24,8 @@ func (r *Restore) choose(strategy Strategy) error {
 				continue
 			}
 			if reason := obstacle(m, r.live[m.target.Pid]); reason != "" {
-				if rebuilt[family(m.target.Pid)] = true; firstReason == nil {
-					firstReason = refuse("%s %s", m.target.describe(), reason)
+				if rebuilt[family(m.target.Pid)] = true; firstReason == "" {
+					firstReason = m.target.describe() + " " + reason
 				}
 			}
 		}
@@ -47,8 +48,8 @@ func (r *Restore) choose(strategy Strategy) error {
 		return err
 	}
 	survivors := sift(r.obstacleFromInside)
-	if strategy == PatchOnly && firstReason != nil {
-		return &notPatchable{firstReason}
+	if strategy == PatchOnly && firstReason != "" {
+		return NotPatchable(firstReason)
 	}
 	for _, m := range r.members {
 		if m.blank {
@@ -60,11 +61,6 @@ func (r *Restore) choose(strategy Strategy) error {
 	}
 	return each(survivors, func(p *process) error { return inOrder(p.observeDir, func() error { return r.observeMappings(p) }) })
 }
-
-type notPatchable struct{ reason error }
-
-func (n *notPatchable) Error() string   { return n.reason.Error() + ", so " + ErrNotPatchable.Error() }
-func (n *notPatchable) Unwrap() []error { return []error{n.reason, ErrNotPatchable} }
 
 // obstacleFromOutside says why p cannot be patched, as far as /proc can tell.
 func (r *Restore) obstacleFromOutside(m *member, p *process) string {

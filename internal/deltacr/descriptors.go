@@ -68,19 +68,19 @@ type openFile struct {
 type openFiles struct {
 	all       []*openFile
 	byInode   map[fileKey][]*openFile // in the order of kcmp
-	pipes     map[uint64]*livePipe    // by ID
+	pipes     map[uint64]*openFile    // any end of each, by ID
 	terminals map[uint64]*liveTerminal
 }
 
 func (s *Stopped) observeDescriptors(processes []*process) error {
-	s.files = openFiles{byInode: map[fileKey][]*openFile{}, pipes: map[uint64]*livePipe{}, terminals: map[uint64]*liveTerminal{}}
+	s.files = openFiles{byInode: map[fileKey][]*openFile{}, pipes: map[uint64]*openFile{}, terminals: map[uint64]*liveTerminal{}}
 	s.observePorts()
 	if err := each(processes, s.observeTable); err != nil {
 		return err
 	}
 	clear(s.pipeIDs)
 	for id, pipe := range s.files.pipes {
-		s.pipeIDs[pipe.end.stat.Ino] = id
+		s.pipeIDs[pipe.stat.Ino] = id
 	}
 	return nil
 }

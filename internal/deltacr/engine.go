@@ -4,13 +4,13 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
-	"strconv"
 	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/deltabox/deltabox/internal/container"
+	"github.com/deltabox/deltabox/internal/kernel"
 	"github.com/deltabox/deltabox/internal/pages"
 	"github.com/deltabox/deltabox/internal/procfs"
 	"github.com/deltabox/deltabox/internal/ptrace"
@@ -99,11 +99,9 @@ func (d *descriptors) closeLast() {
 	*d = (*d)[:last]
 }
 
-func descriptorPath(fd int) string { return "/proc/self/fd/" + strconv.Itoa(fd) }
-
 // reopen makes another description of what fd refers to.
 func reopen(fd, flags int) (int, error) {
-	return unix.Open(descriptorPath(fd), flags|unix.O_CLOEXEC, 0)
+	return unix.Open(kernel.DescriptorPath(fd), flags|unix.O_CLOEXEC, 0)
 }
 
 func inOrder(steps ...func() error) error {

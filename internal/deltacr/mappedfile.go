@@ -164,13 +164,8 @@ func runnable(path string) bool {
 
 // atPath reports whether a path leads to a certain file.
 func (s *Stopped) atPath(name string, wanted Identity) bool {
-	fd, err := s.container.Root().Open(name, unix.O_PATH)
-	if err != nil {
-		return false
-	}
-	defer unix.Close(fd)
-	var stat unix.Stat_t
-	return unix.Fstat(fd, &stat) == nil && identityOf(&stat) == wanted
+	stat, found := s.statPath(name, 0)
+	return found && identityOf(&stat) == wanted
 }
 
 // anchor returns how many pages it took.

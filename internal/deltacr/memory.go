@@ -68,16 +68,12 @@ func (s *space) walk(tree pages.Tree, mappings []Mapping) (spans, error) {
 	return found.union(copied.minus(intact)), err
 }
 
-// suspects returns those of the anonymous areas, and those of the file mappings.
-func (p *process) suspects(afresh bool) (anonymous, files spans, err error) {
-	var all spans
+// suspects returns what walkAhead found, or walks now.
+func (p *process) suspects(afresh bool) (spans, error) {
 	if p.walked == nil || afresh {
-		all, err = p.space.walk(p.space.tree, p.space.mappings)
-	} else {
-		all, err = p.walked()
+		return p.space.walk(p.space.tree, p.space.mappings)
 	}
-	anonymous, files = p.byBacking(all)
-	return anonymous, files, err
+	return p.walked()
 }
 
 // byBacking splits the tracked part of some addresses.
@@ -108,10 +104,11 @@ func (p *process) protect(pages spans) error {
 
 // survey sorts the suspects, and protects them.
 func (p *process) survey() (dirty, dropped spans, err error) {
-	anonymous, files, err := p.suspects(len(p.newlyTracked) > 0)
+	suspects, err := p.suspects(len(p.newlyTracked) > 0)
 	if err != nil {
 		return nil, nil, err
 	}
+	anonymous, files := p.byBacking(suspects)
 	var short, long, small spans
 	for _, s := range anonymous {
 		if s.length() <= shortRun && !p.newlyTracked.contains(s.start) {

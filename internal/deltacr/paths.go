@@ -15,13 +15,19 @@ import (
 
 // leadsTo reports whether a path still names a file that is open.
 func (s *Stopped) leadsTo(path string, open *unix.Stat_t) bool {
-	fd, err := s.container.Root().Open(path, unix.O_PATH|unix.O_NOFOLLOW)
+	stat, found := s.statPath(path, unix.O_NOFOLLOW)
+	return found && stat.Ino == open.Ino && (stat.Dev == open.Dev || identityOf(&stat) == identityOf(open))
+}
+
+// statPath describes what is at a path under the present root.
+func (s *Stopped) statPath(path string, flags int) (stat unix.Stat_t, found bool) {
+	fd, err := s.container.Root().Open(path, unix.O_PATH|flags)
 	if err != nil {
-		return false
+		return stat, false
 	}
 	defer unix.Close(fd)
-	var stat unix.Stat_t
-	return unix.Fstat(fd, &stat) == nil && stat.Ino == open.Ino && (stat.Dev == open.Dev || identityOf(&stat) == identityOf(open))
+	err = unix.Fstat(fd, &stat)
+	return stat, err == nil
 }
 
 func (p *process) observeDir() (err error) {

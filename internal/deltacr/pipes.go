@@ -18,18 +18,13 @@ type Pipe struct {
 	UID, GID uint32
 }
 
-// livePipe is a pipe that a guest has an end of.
-type livePipe struct {
-	end *openFile
-}
-
 func (s *Stopped) observePipe(f *openFile) {
 	if s.pipeIDs[f.stat.Ino] == 0 {
 		s.pipeIDs[f.stat.Ino] = NewID()
 	}
 	f.Kind, f.Object = pipeEnd, s.pipeIDs[f.stat.Ino]
 	if s.files.pipes[f.Object] == nil {
-		s.files.pipes[f.Object] = &livePipe{f}
+		s.files.pipes[f.Object] = f
 	}
 	if f.Flags&unix.O_DIRECT != 0 {
 		f.cannotSave("is a pipe in packet mode")
@@ -38,7 +33,7 @@ func (s *Stopped) observePipe(f *openFile) {
 
 func (s *Stopped) savePipes(state *State) error {
 	for _, id := range slices.Sorted(maps.Keys(s.files.pipes)) {
-		end, base := s.files.pipes[id].end, s.container.IDBase()
+		end, base := s.files.pipes[id], s.container.IDBase()
 		pipe := Pipe{ID: id, UID: end.stat.Uid - base, GID: end.stat.Gid - base}
 		if port := s.ports[id]; port != nil {
 			pipe.Port = port.Kind
@@ -116,7 +111,7 @@ func (r *Restore) claimPipes() error {
 		if live == nil || wanted.Port != 0 && r.ports[wanted.ID] == nil || wanted.Port == 0 && incomplete[wanted.ID] {
 			continue
 		}
-		fd, err := r.take(live.end.holder, live.end.number)
+		fd, err := r.take(live.holder, live.number)
 		if err != nil {
 			return err
 		}

@@ -127,10 +127,7 @@ func (p *Port) awaitRoom(ctx context.Context) error {
 	const lookEvery = 100 * time.Millisecond
 	// The next write reports a port that has been closed.
 	if raw, err := p.File.SyscallConn(); err == nil && p.File.SetWriteDeadline(time.Now().Add(lookEvery)) == nil {
-		_ = raw.Write(func(fd uintptr) bool {
-			ready, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLOUT}}, 0)
-			return ready != 0
-		})
+		_ = raw.Write(func(fd uintptr) bool { return kernel.Ready(int(fd), unix.POLLOUT|unix.POLLERR|unix.POLLHUP) })
 	}
 	return ctx.Err()
 }
@@ -174,11 +171,7 @@ func (p *Port) writeSome(data []byte) (int, error) {
 }
 
 // hungUp reports whether a master's terminal has been opened, and closed by all.
-func hungUp(master int) bool {
-	state := []unix.PollFd{{Fd: int32(master)}}
-	_, _ = unix.Poll(state, 0) // a failure leaves no events
-	return state[0].Revents&unix.POLLHUP != 0
-}
+func hungUp(master int) bool { return kernel.Ready(master, unix.POLLHUP) }
 
 // Close may be called more than once.
 func (p *Port) Close() {

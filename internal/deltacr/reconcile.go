@@ -16,8 +16,9 @@ func (r *Restore) trim(m *member) error {
 	if err := m.endThreads(m.target); err != nil {
 		return err
 	}
-	anonymous, files, err := m.suspects(len(m.threads) != threads)
-	if m.stale = anonymous.union(files); err == nil && m.remapping.empty() {
+	suspects, err := m.suspects(len(m.threads) != threads)
+	m.stale = suspects.intersect(m.covered(func(a *area) bool { return a.tracked }))
+	if err == nil && m.remapping.empty() {
 		m.finishPages = r.startRestoring(m.process, m.target.Memory, m.stale)
 	}
 	return err

@@ -77,23 +77,9 @@ func (p *process) prepare() (err error) {
 		return err
 	}
 	if p.space == nil {
-		return installStub(p.leader())
+		return p.leader().LoadStub()
 	}
 	return p.leader().InstallStub(p.maps, p.space.mem)
-}
-
-func installStub(t *ptrace.Thread) error {
-	host := procfs.Process(t.Pid)
-	mem, err := host.Open("mem", unix.O_RDWR)
-	if err != nil {
-		return err
-	}
-	defer unix.Close(mem)
-	maps, err := host.Maps()
-	if err != nil {
-		return err
-	}
-	return t.InstallStub(maps, mem)
 }
 
 // newSpace starts to track a process that has been inspected.

@@ -156,7 +156,7 @@ func (e *Engine) Lend(pid int32, tag uint64, files map[int]*os.File) error {
 		s, p := &Stopped{Engine: e, tracer: tr, stubs: map[int]error{}}, newProcess(t)
 		defer s.own.close()
 		numbers, err := host.Descriptors()
-		if err := errors.Join(err, s.rewind(t, e.calls[t.Tid]), installStub(t)); err != nil {
+		if err := errors.Join(err, s.rewind(t, e.calls[t.Tid]), t.LoadStub()); err != nil {
 			return err
 		}
 		for _, number := range numbers {

@@ -4,6 +4,8 @@ import (
 	"errors"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/deltabox/deltabox/internal/kernel"
 )
 
 // Flow says whether a terminal's output is stopped, and so what starts it again.
@@ -17,22 +19,13 @@ const (
 
 const startKey, stopKey = 'Q' & 0x1f, 'S' & 0x1f
 
-func ready(fd int, event int16) bool {
-	state := []unix.PollFd{{Fd: int32(fd), Events: event}}
-	for {
-		if _, err := unix.Poll(state, 0); !errors.Is(err, unix.EINTR) {
-			return state[0].Revents&event != 0
-		}
-	}
-}
-
 // startOutput returns how the terminal was stopped. The kernel does not tell, so it tries each way to start it.
 func (q queues) startOutput() (Flow, error) {
 	// Unread output may be all that is in the way. A port's reader takes it at any moment, hence the order.
-	if ready(q.side, unix.POLLOUT) || ready(q.master, unix.POLLIN) || ready(q.side, unix.POLLOUT) {
+	if kernel.Ready(q.side, unix.POLLOUT) || kernel.Ready(q.master, unix.POLLIN) || kernel.Ready(q.side, unix.POLLOUT) {
 		return flowing, nil
 	}
-	if err := q.press(startKey); err != nil || ready(q.side, unix.POLLOUT) {
+	if err := q.press(startKey); err != nil || kernel.Ready(q.side, unix.POLLOUT) {
 		return stoppedByKey, err
 	}
 	return stoppedByCall, unix.IoctlSetInt(q.side, unix.TCXONC, unix.TCOON)
@@ -40,7 +33,7 @@ func (q queues) startOutput() (Flow, error) {
 
 // forceOutput starts a terminal however it was stopped.
 func forceOutput(side int) error {
-	if ready(side, unix.POLLOUT) {
+	if kernel.Ready(side, unix.POLLOUT) {
 		return nil
 	}
 	return errors.Join(unix.IoctlSetInt(side, unix.TCXONC, unix.TCOOFF), unix.IoctlSetInt(side, unix.TCXONC, unix.TCOON))

@@ -6,6 +6,8 @@ import (
 	"fmt"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/deltabox/deltabox/internal/kernel"
 )
 
 // queues moves what is waiting in a terminal. It cannot be looked at in place, so it is taken out and
@@ -32,7 +34,7 @@ func (q queues) unprocessed() unix.Termios {
 func (q queues) drain() (t Terminal, err error) {
 	t = *q.terminal
 	// Polling has the kernel process keys that are still on their way, under the settings that they were typed with.
-	_, _ = unix.Poll([]unix.PollFd{{Fd: int32(q.side), Events: unix.POLLIN}}, 0)
+	kernel.Ready(q.side, unix.POLLIN)
 	// Without ICANON, a line that is half typed can be read too.
 	if err := ioctl(q.side, unix.TCSETS2, new(q.unprocessed())); err != nil {
 		return t, err
@@ -59,7 +61,7 @@ func (q queues) readOutput() ([]byte, error) {
 }
 
 func readWaiting(fd int) (data []byte, err error) {
-	for ready(fd, unix.POLLIN) {
+	for kernel.Ready(fd, unix.POLLIN) {
 		var some [4096]byte
 		n, err := unix.Read(fd, some[:])
 		if n <= 0 {

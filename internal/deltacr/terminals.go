@@ -274,7 +274,7 @@ func (e *Engine) setOwner(master int, uid, gid, mode uint32) error {
 	}
 	defer unix.Close(node)
 	base := e.container.IDBase()
-	return errors.Join(unix.Fchownat(node, "", int(base+uid), int(base+gid), unix.AT_EMPTY_PATH), unix.Chmod(descriptorPath(node), mode))
+	return errors.Join(unix.Fchownat(node, "", int(base+uid), int(base+gid), unix.AT_EMPTY_PATH), unix.Chmod(kernel.DescriptorPath(node), mode))
 }
 
 func (r *Restore) restoreTerminal(t *restoredTerminal, wanted *Terminal) (err error) {

@@ -8,6 +8,8 @@ import (
 	"testing"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/deltabox/deltabox/internal/kernel"
 )
 
 func expectError(t *testing.T, err error, parts ...string) {
@@ -34,7 +36,7 @@ func TestDefaultBaseRunsProgramsAndHidesTheHost(t *testing.T) {
 		cmd.SysProcAttr, cmd.Env = inGuestNamespace(), []string{"PATH=/usr/bin"}
 		cmd.SysProcAttr.Credential = &syscall.Credential{NoSetGroups: true}
 		cmd.Dir = "/"
-		cmd.SysProcAttr.Chroot = descriptorPath(int(b.Current().Root.Fd())) // the store is closed to guests
+		cmd.SysProcAttr.Chroot = kernel.DescriptorPath(int(b.Current().Root.Fd())) // the store is closed to guests
 		out, err := cmd.CombinedOutput()
 		want := "root box x root 755 root 755 root 644 root 1777 root 1777 root 755 root 644 /home: /proc: /root:"
 		if got := strings.Join(strings.Fields(string(out)), " "); err != nil || got != want {

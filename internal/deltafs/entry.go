@@ -5,10 +5,11 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"strconv"
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/deltabox/deltabox/internal/kernel"
 )
 
 // The attributes that overlayfs keeps for itself. It neither shows them nor copies them up.
@@ -63,9 +64,7 @@ func (e *entry) linkTarget() (string, error) {
 }
 
 // shortPath names the entry for the calls that have no *at form, however deep it lies.
-func (e *entry) shortPath() string { return descriptorPath(e.dir) + "/" + e.name }
-
-func descriptorPath(fd int) string { return "/proc/self/fd/" + strconv.Itoa(fd) }
+func (e *entry) shortPath() string { return kernel.DescriptorPath(e.dir) + "/" + e.name }
 
 // xattr returns "" for an attribute that is not set.
 func (e *entry) xattr(name string) (string, error) {

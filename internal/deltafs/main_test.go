@@ -209,7 +209,7 @@ func (b *box) freeze(open ...string) Layers {
 
 func (b *box) restore(layers Layers) {
 	b.tb.Helper()
-	w, err := b.Restore(layers, Hold{})
+	w, err := b.Restore(layers)
 	check(b.tb, err)
 	w.Commit()
 }

@@ -59,7 +59,7 @@ func (v *Volume) Freeze(hold Hold) (*Switch, error) {
 // Restore prepares a mount on exactly these layers. Nothing is discarded before Commit. Files have
 // the inode numbers that they had after the freeze that made the layers, so what was held then is
 // carried whatever is held now.
-func (v *Volume) Restore(layers Layers, _ Hold) (*Switch, error) {
+func (v *Volume) Restore(layers Layers) (*Switch, error) {
 	return v.begin("restore files", func(w *Switch) error {
 		err := w.restore(layers)
 		if errors.Is(err, unix.ENOSPC) {

@@ -9,6 +9,8 @@ import (
 	"sync"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/deltabox/deltabox/internal/kernel"
 )
 
 // The entries of a volume's directory.
@@ -117,7 +119,7 @@ func (s *Store) load(id string, at Layers, setUp func(*Volume) error) (*Volume, 
 	if err := setUp(v); err != nil {
 		return nil, cmp.Or(err, v.Close())
 	}
-	w, err := v.Restore(at, Hold{})
+	w, err := v.Restore(at)
 	if err != nil {
 		return nil, cmp.Or(err, v.Close())
 	}
@@ -170,7 +172,7 @@ func (v *Volume) reopen(spec Spec) error {
 func (v *Volume) path(names ...string) string { return v.dir + "/" + filepath.Join(names...) }
 
 // shortPath fits in the 256 bytes of a mount option, however long the store's path is.
-func (v *Volume) shortPath(name string) string { return descriptorPath(v.dirFD) + "/" + name }
+func (v *Volume) shortPath(name string) string { return kernel.DescriptorPath(v.dirFD) + "/" + name }
 
 // Current returns the mount that the guests run on. It is valid until the next Commit.
 func (v *Volume) Current() *Mount {

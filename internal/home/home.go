@@ -4,7 +4,6 @@ package home
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io/fs"
 	"net"
 	"os"
@@ -13,6 +12,8 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/deltabox/deltabox/internal/kernel"
 )
 
 const (
@@ -80,7 +81,7 @@ func withAddress[T any](dir string, use func(address string) (T, error)) (result
 			return result, err
 		}
 		defer func() { _ = unix.Close(fd) }()
-		address = fmt.Sprintf("/proc/self/fd/%d/%s", fd, Socket)
+		address = kernel.DescriptorPath(fd) + "/" + Socket
 	}
 	result, err = use(address)
 	if errno, ok := errors.AsType[unix.Errno](err); ok {

@@ -2,6 +2,8 @@
 package kernel
 
 import (
+	"errors"
+	"strconv"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -20,6 +22,19 @@ func Ioctl[T any](fd int, request uint, arg *T) (int, error) {
 	n, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(fd), uintptr(request), uintptr(unsafe.Pointer(arg)))
 	return result(n, errno)
 }
+
+// Ready reports, without waiting, whether a descriptor has any of some poll(2) events.
+func Ready(fd int, events int16) bool {
+	state := []unix.PollFd{{Fd: int32(fd), Events: events}}
+	for {
+		if _, err := unix.Poll(state, 0); !errors.Is(err, unix.EINTR) {
+			return state[0].Revents&events != 0
+		}
+	}
+}
+
+// DescriptorPath returns a path that leads to what one of our own descriptors refers to.
+func DescriptorPath(fd int) string { return "/proc/self/fd/" + strconv.Itoa(fd) }
 
 // OpenPeer opens the terminal side of a pseudoterminal's master.
 func OpenPeer(master, flags int) (int, error) {

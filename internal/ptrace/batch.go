@@ -174,7 +174,7 @@ func (r *run) awaitEnd() (execed bool, err error) {
 		case unix.PTRACE_EVENT_STOP:
 			t.noteJobControl()
 		case unix.PTRACE_EVENT_FORK, unix.PTRACE_EVENT_CLONE:
-			err = r.adopt(regs.Rdi, regs.Orig_rax)
+			err = r.adopt(regs.Rdi)
 		case unix.PTRACE_EVENT_EXEC:
 			regs.Rax = 0
 			t.Regs, t.stopped = regs, true
@@ -206,13 +206,13 @@ func (r *run) awaitEnd() (execed bool, err error) {
 func nextTrap(signal unix.Signal) unix.Signal { return max(signal+1, unix.SIGURG) }
 
 // adopt waits for the task that the thread has just cloned.
-func (r *run) adopt(flags, number uint64) error {
+func (r *run) adopt(flags uint64) error {
 	tid, err := unix.PtraceGetEventMsg(r.Thread.Tid)
 	if err != nil {
 		return goneIfMissing(err)
 	}
 	child := r.Thread.tracer.thread(int(tid))
-	if number == unix.SYS_CLONE && flags&unix.CLONE_THREAD != 0 {
+	if flags&unix.CLONE_THREAD != 0 {
 		child.Pid = r.Thread.Pid
 	}
 	if err := child.await(); err != nil {

@@ -9,7 +9,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/deltabox/deltabox/internal/procfs"
 	"github.com/deltabox/deltabox/internal/ptrace"
 )
 
@@ -25,13 +24,7 @@ func runIn(pid int, confined bool, b *ptrace.Batch) error {
 		if confined {
 			thread.Confine()
 		}
-		mem, err := procfs.Process(pid).Open("mem", unix.O_RDWR)
-		if err != nil {
-			return err
-		}
-		defer unix.Close(mem)
-		maps, err := procfs.Process(pid).Maps()
-		if err := errors.Join(err, thread.InstallStub(maps, mem)); err != nil {
+		if err := thread.LoadStub(); err != nil {
 			return err
 		}
 		return thread.Run(b)

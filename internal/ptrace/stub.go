@@ -89,6 +89,21 @@ func (t *Thread) InstallStub(maps []procfs.Mapping, mem int) error {
 	return t.Run(&b)
 }
 
+// LoadStub is InstallStub for a caller that has neither the mappings nor the memory at hand.
+func (t *Thread) LoadStub() error {
+	host := procfs.Process(t.Pid)
+	mem, err := host.Open("mem", unix.O_RDWR)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(mem)
+	maps, err := host.Maps()
+	if err != nil {
+		return err
+	}
+	return t.InstallStub(maps, mem)
+}
+
 func (t *Thread) mapStub(maps []procfs.Mapping, mem int, parts ...procfs.Mapping) error {
 	gadget, err := findSyscall(maps, mem)
 	if err != nil {

@@ -146,7 +146,9 @@ func (t *taking) saveAll(stopped *deltacr.Stopped) error {
 	var move *deltacr.Restore
 	if changed {
 		open, midDirectory := t.capture.Held()
-		err = files.begin(t.container, t.volume.Freeze, deltafs.Hold{Open: open, KeepOrder: midDirectory})
+		err = files.begin(t.container, func() (*deltafs.Switch, error) {
+			return t.volume.Freeze(deltafs.Hold{Open: open, KeepOrder: midDirectory})
+		})
 	}
 	if err == nil {
 		move, err = t.capture.PrepareMove(files.rootIn(t.container))

@@ -11,8 +11,8 @@ type layerSwitch struct {
 	root *container.Root
 }
 
-func (l *layerSwitch) begin(c *container.Container, prepare func(deltafs.Hold) (*deltafs.Switch, error), hold deltafs.Hold) (err error) {
-	if l.Switch, err = prepare(hold); err == nil {
+func (l *layerSwitch) begin(c *container.Container, prepare func() (*deltafs.Switch, error)) (err error) {
+	if l.Switch, err = prepare(); err == nil {
 		l.root, err = c.NewRoot(l.Mount.Root)
 	}
 	return err

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/deltabox/deltabox/internal/deltafs"
+	"github.com/deltabox/deltabox/internal/kernel"
 	"github.com/deltabox/deltabox/internal/store"
 )
 
@@ -86,10 +87,7 @@ func (in *instance) watchInit() error {
 		return err
 	}
 	go func() {
-		if raw.Read(func(fd uintptr) bool {
-			ready, _ := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
-			return ready > 0
-		}) == nil {
+		if raw.Read(func(fd uintptr) bool { return kernel.Ready(int(fd), unix.POLLIN) }) == nil {
 			in.commands.endAll(Exit{Code: killed, Note: initKilled})
 		}
 	}()

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"log"
 	"os"
+	"slices"
 	"strings"
 	"time"
 
@@ -91,7 +92,7 @@ func (s *Sandbox) find(name string) (*store.Checkpoint, error) {
 func (s *Sandbox) rollBack(target *store.Checkpoint, strategy deltacr.Strategy) (done *Rollback, err error) {
 	in, ended := s.alive(), 0
 	if in == nil && strategy == deltacr.PatchOnly && len(target.Processes.Processes) > 0 {
-		return nil, &deltacr.Refusal{Reason: "it is not running, so " + deltacr.ErrNotPatchable.Error()}
+		return nil, deltacr.NotPatchable("it is not running")
 	}
 	if in != nil {
 		done, err = in.rollBack(target, strategy, false)
@@ -153,11 +154,11 @@ func (in *instance) prepareRollback(stopped *deltacr.Stopped, target *store.Chec
 		return nil, needsRestart{err}
 	}
 	mounted := make(chan error, 1)
-	if same, _ := in.volume.At(target.Layers); same || fresh {
+	if fresh || !changed && slices.Equal(in.volume.Layers(), target.Layers) {
 		mounted <- nil
 	} else {
-		restore := func(hold deltafs.Hold) (*deltafs.Switch, error) { return in.volume.Restore(target.Layers, hold) }
-		go func() { mounted <- files.begin(in.container, restore, deltafs.Hold{}) }()
+		restore := func() (*deltafs.Switch, error) { return in.volume.Restore(target.Layers) }
+		go func() { mounted <- files.begin(in.container, restore) }()
 	}
 	restore, err := stopped.PlanRestore(target.Processes, changed, strategy)
 	if err := cmp.Or(err, <-mounted); err != nil {

@@ -8,6 +8,7 @@ import (
 	"connectrpc.com/connect"
 
 	v1 "github.com/deltabox/deltabox/api/deltabox/v1"
+	"github.com/deltabox/deltabox/internal/archive"
 )
 
 func (s *service) CopyIn(ctx context.Context, stream *connect.ClientStream[v1.CopyInRequest]) (*v1.CopyInResponse, error) {
@@ -19,24 +20,13 @@ func (s *service) CopyIn(ctx context.Context, stream *connect.ClientStream[v1.Co
 	if err != nil {
 		return nil, err
 	}
-	return new(v1.CopyInResponse), box.CopyIn(ctx, first.Path, &tarReceiver{stream, first.Tar})
-}
-
-type tarReceiver struct {
-	stream *connect.ClientStream[v1.CopyInRequest]
-	unread []byte
-}
-
-func (r *tarReceiver) Read(data []byte) (int, error) {
-	for len(r.unread) == 0 {
-		if !r.stream.Receive() {
-			return 0, cmp.Or(r.stream.Err(), io.EOF)
+	tar := archive.FromChunks(first.Tar, func() ([]byte, error) {
+		if !stream.Receive() {
+			return nil, cmp.Or(stream.Err(), io.EOF)
 		}
-		r.unread = r.stream.Msg().Tar
-	}
-	n := copy(data, r.unread)
-	r.unread = r.unread[n:]
-	return n, nil
+		return stream.Msg().Tar, nil
+	})
+	return new(v1.CopyInResponse), box.CopyIn(ctx, first.Path, tar)
 }
 
 func (s *service) CopyOut(ctx context.Context, request *v1.CopyOutRequest, stream *connect.ServerStream[v1.CopyOutResponse]) error {

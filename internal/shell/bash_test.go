@@ -98,7 +98,7 @@ func (b *bash) Lend(files map[int]*os.File) error {
 		if stuck, err := tracer.AwaitStops(time.Now().Add(patience)); stuck != nil || err != nil {
 			return fmt.Errorf("bash did not stop: %v", err)
 		}
-		if err := installStub(thread); err != nil {
+		if err := thread.LoadStub(); err != nil {
 			return err
 		}
 		var open, fetch, place ptrace.Batch
@@ -120,19 +120,6 @@ func (b *bash) Lend(files map[int]*os.File) error {
 		}
 		return thread.Run(&place)
 	})
-}
-
-func installStub(thread *ptrace.Thread) error {
-	mem, err := os.OpenFile(fmt.Sprintf("/proc/%d/mem", thread.Pid), os.O_RDWR, 0)
-	if err != nil {
-		return err
-	}
-	defer mem.Close()
-	maps, err := procfs.Process(thread.Pid).Maps()
-	if err != nil {
-		return err
-	}
-	return thread.InstallStub(maps, int(mem.Fd()))
 }
 
 func (b *bash) children() []int {

@@ -6,6 +6,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/deltabox/deltabox/internal/kernel"
 )
 
 // Where startup.sh finds a waiting line.
@@ -156,7 +158,7 @@ func (l *waitingLine) lend(host Host, files map[int]*os.File) error {
 	return host.Lend(files)
 }
 
-func (l *waitingLine) unclaimed() bool { return readable(l.ticket) }
+func (l *waitingLine) unclaimed() bool { return kernel.Ready(l.ticket, unix.POLLIN) }
 
 // stir has announce look again.
 func (l *waitingLine) stir() {

@@ -4,6 +4,8 @@ import (
 	"os"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/deltabox/deltabox/internal/kernel"
 )
 
 const (
@@ -74,14 +76,5 @@ func hasTypeAhead(master int) bool {
 		return false
 	}
 	defer unix.Close(int(device))
-	return readable(int(device))
-}
-
-func readable(fd int) bool {
-	for {
-		polled := []unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}
-		if _, err := unix.Poll(polled, 0); err != unix.EINTR {
-			return polled[0].Revents&unix.POLLIN != 0
-		}
-	}
+	return kernel.Ready(int(device), unix.POLLIN)
 }
