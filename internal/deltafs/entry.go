@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/deltabox/deltabox/internal/kernel"
+	"github.com/deltabox/deltabox/internal/procfs"
 )
 
 // The attributes that overlayfs keeps for itself. It neither shows them nor copies them up.
@@ -150,23 +151,16 @@ func withEntry(root int, path string, use func(entry) error) error {
 // readNames returns the sorted union of the directories' names.
 func readNames(dirs ...int) ([]string, error) {
 	seen := map[string]bool{}
-	var buf [8 << 10]byte
 	for _, dir := range dirs {
 		if _, err := unix.Seek(dir, 0, unix.SEEK_SET); err != nil {
 			return nil, err
 		}
-		for {
-			n, err := unix.Getdents(dir, buf[:])
-			if err != nil {
-				return nil, err
-			}
-			if n == 0 {
-				break
-			}
-			_, _, names := unix.ParseDirent(buf[:n], -1, nil)
-			for _, name := range names {
-				seen[name] = true
-			}
+		names, err := procfs.ReadDir(dir)
+		if err != nil {
+			return nil, err
+		}
+		for _, name := range names {
+			seen[name] = true
 		}
 	}
 	return slices.Sorted(maps.Keys(seen)), nil

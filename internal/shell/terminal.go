@@ -70,11 +70,10 @@ func leaderInForeground(master int) bool {
 
 // hasTypeAhead reports whether keys are unread. They might start a program, which would then get ours.
 func hasTypeAhead(master int) bool {
-	const flags = unix.O_RDONLY | unix.O_NOCTTY | unix.O_NONBLOCK | unix.O_CLOEXEC
-	device, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(master), unix.TIOCGPTPEER, flags)
-	if errno != 0 {
+	device, err := kernel.OpenPeer(master, unix.O_RDONLY|unix.O_NONBLOCK)
+	if err != nil {
 		return false
 	}
-	defer unix.Close(int(device))
-	return kernel.Ready(int(device), unix.POLLIN)
+	defer unix.Close(device)
+	return kernel.Ready(device, unix.POLLIN)
 }
